@@ -1,0 +1,140 @@
+// Per-example gradient norms over packed rows. One thread takes a whole example, so no sum depends on threading.
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <vector>
+
+#include "../flip.h"
+#include "simd.h"
+
+namespace flip {
+namespace {
+
+// Nine accumulators and their operands fit AVX2's sixteen registers.
+constexpr int kTile = 3;
+// 128 rows of this many columns stay in a 512 KiB cache while every pair of them is multiplied.
+constexpr int64_t kColumnsPerPass = 512;
+
+// Adds the dot products of kTile rows with kTile others to a tile of `gram`.
+inline void add_tile(const float* const* left, const float* const* right, int64_t columns, float* gram,
+                     int64_t stride) {
+  Floats sums[kTile][kTile] = {};
+  int64_t column = 0;
+  for (; column + kLanes <= columns; column += kLanes) {
+    for (int i = 0; i < kTile; ++i)
+      for (int j = 0; j < kTile; ++j) sums[i][j] += load(left[i] + column) * load(right[j] + column);
+  }
+  for (int i = 0; i < kTile; ++i)
+    for (int j = 0; j < kTile; ++j) gram[i * stride + j] += sum_lanes(sums[i][j]);
+  for (; column < columns; ++column) {
+    for (int i = 0; i < kTile; ++i)
+      for (int j = 0; j < kTile; ++j) gram[i * stride + j] += left[i][column] * right[j][column];
+  }
+}
+
+// The lower triangle of a matrix times its transpose.
+class Gram {
+ public:
+  void compute(const float* matrix, int64_t rows, int64_t width) {
+    stride_ = (rows + kTile - 1) / kTile * kTile;
+    entries_.assign(stride_ * stride_, 0.f);
+    starts_.resize(stride_);
+    for (int64_t first = 0; first < width; first += kColumnsPerPass) {
+      // The last row stands in for those that would complete the last tile.
+      for (int64_t s = 0; s < stride_; ++s) starts_[s] = matrix + std::min(s, rows - 1) * width + first;
+      const int64_t columns = std::min(kColumnsPerPass, width - first);
+      for (int64_t s = 0; s < stride_; s += kTile)
+        for (int64_t t = 0; t <= s; t += kTile)
+          add_tile(&starts_[s], &starts_[t], columns, &entries_[s * stride_ + t], stride_);
+    }
+  }
+
+  double at(int64_t s, int64_t t) const { return entries_[s * stride_ + t]; }
+
+ private:
+  int64_t stride_ = 0;
+  std::vector<float> entries_;
+  std::vector<const float*> starts_;
+};
+
+double squared_length(const std::vector<float>& values) {
+  double total = 0;
+#pragma omp simd reduction(+ : total)
+  for (size_t i = 0; i < values.size(); ++i) total += double(values[i]) * values[i];
+  return total;
+}
+
+}  // namespace
+}  // namespace flip
+
+int flip_gram_norms(const float* inputs, const float* output_grads, const int64_t* offsets, int64_t examples,
+                    int64_t input_width, int64_t output_width, double* squared_norms, double* ceilings, void*) {
+#pragma omp parallel
+  {
+    flip::Gram input_gram, grad_gram;
+#pragma omp for schedule(dynamic)
+    for (int64_t example = examples - 1; example >= 0; --example) {  // longest first, to finish together
+      const int64_t first = offsets[example], rows = offsets[example + 1] - first;
+      input_gram.compute(inputs + first * input_width, rows, input_width);
+      grad_gram.compute(output_grads + first * output_width, rows, output_width);
+      double total = 0, row_norms = 0;
+      for (int64_t s = 0; s < rows; ++s) {
+        const double own = (input_gram.at(s, s) + 1) * grad_gram.at(s, s);  // the 1 is the bias's input
+        double cross = 0;
+#pragma omp simd reduction(+ : cross)
+        for (int64_t t = 0; t < s; ++t) cross += (input_gram.at(s, t) + 1) * grad_gram.at(s, t);
+        total += own + 2 * cross;
+        row_norms += std::sqrt(own);
+      }
+      squared_norms[example] = total;
+      ceilings[example] = row_norms * row_norms;
+    }
+  }
+  return 0;
+}
+
+int flip_embedding_norms(const int64_t* ids, const float* output_grads, const int64_t* offsets, int64_t examples,
+                         int64_t width, int64_t padding_id, double* squared_norms, void*) {
+#pragma omp parallel
+  {
+    std::vector<int64_t> rows;
+    std::vector<float> sum(width);
+#pragma omp for schedule(static, 1)
+    for (int64_t example = 0; example < examples; ++example) {
+      rows.resize(offsets[example + 1] - offsets[example]);
+      std::iota(rows.begin(), rows.end(), offsets[example]);
+      std::stable_sort(rows.begin(), rows.end(), [ids](int64_t a, int64_t b) { return ids[a] < ids[b]; });
+      double total = 0;
+      for (auto row = rows.begin(); row != rows.end();) {
+        const int64_t id = ids[*row];
+        std::fill(sum.begin(), sum.end(), 0.f);
+        for (; row != rows.end() && ids[*row] == id; ++row)
+          for (int64_t i = 0; i < width; ++i) sum[i] += output_grads[*row * width + i];
+        if (id != padding_id) total += flip::squared_length(sum);
+      }
+      squared_norms[example] = total;
+    }
+  }
+  return 0;
+}
+
+int flip_layer_norm_grads(const float* inputs, const float* means, const float* inverse_deviations,
+                          const float* output_grads, const int64_t* offsets, int64_t examples, int64_t width,
+                          float* grads, void*) {
+#pragma omp parallel for schedule(static, 1)
+  for (int64_t example = 0; example < examples; ++example) {
+    float* weight_grad = grads + example * 2 * width;
+    float* bias_grad = weight_grad + width;
+    std::fill_n(weight_grad, 2 * width, 0.f);
+    for (int64_t row = offsets[example]; row < offsets[example + 1]; ++row) {
+      const float mean = means[row], inverse_deviation = inverse_deviations[row];
+#pragma omp simd
+      for (int64_t i = 0; i < width; ++i) {
+        const float grad = output_grads[row * width + i];
+        weight_grad[i] += grad * (inputs[row * width + i] - mean) * inverse_deviation;
+        bias_grad[i] += grad;
+      }
+    }
+  }
+  return 0;
+}

@@ -1,0 +1,99 @@
+"""The training steps that bench_step.py compares. All use Adam, fused, and no dropout."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.functional import cross_entropy
+
+from flip.engine.examples import Examples
+from flip.engine.learner import BackpropLearner
+from flip.engine.settings import OptimizerSettings
+from flip.engine.trainer import Trainer
+from flip.mechanism import MAX_STEPS, BaselinePlan, Plan, Poisson, PrivacyPlan
+
+LEARNING_RATE = 1e-5
+CLIP_NORM = 1.0
+NOISE_MULTIPLIER = 1.0
+
+# Takes one step on the batch. The peers take a budget of padded tokens for a micro-batch; None is no limit.
+Step = Callable[[int | None], None]
+
+
+def flip_step(model: Any, batch: Examples, device: torch.device, *, private: bool) -> Step:
+    """The production trainer, with a sampling rate of 1 so that it draws the very batch that the peers get."""
+    size = len(batch)
+    plan: Plan = BaselinePlan(examples=size, batch_size=size, steps=MAX_STEPS, seed=0)
+    if private:
+        plan = PrivacyPlan(
+            examples=size,
+            batch_size=size,
+            steps=MAX_STEPS,
+            mechanism=Poisson(accountant="pld", adjacency="add-remove"),
+            clip_norm=CLIP_NORM,
+            noise_multiplier=NOISE_MULTIPLIER,
+        )
+    adam = OptimizerSettings(name="adam", learning_rate=LEARNING_RATE, momentum=0.9, weight_decay=0)
+    trainer = Trainer(BackpropLearner(model, device), batch, plan, adam, steps_taken=0)
+    return lambda _budget: trainer.step()
+
+
+def stock_step(model: Any, batch: Examples, device: torch.device) -> Step:
+    adam = torch.optim.Adam(model.to(device).train().parameters(), lr=LEARNING_RATE, fused=True)
+
+    def step(token_budget: int | None) -> None:
+        for inputs, labels in padded_micro_batches(batch, token_budget, device):
+            (cross_entropy(model(**inputs).logits, labels, reduction="sum") / len(batch)).backward()
+        adam.step()
+        adam.zero_grad()
+
+    return step
+
+
+def opacus_step(
+    model: Any, batch: Examples, device: torch.device, noise_multiplier: float = NOISE_MULTIPLIER
+) -> Step:
+    from opacus.grad_sample import GradSampleModuleFastGradientClipping
+    from opacus.optimizers import DPOptimizerFastGradientClipping
+    from opacus.utils.fast_gradient_clipping_utils import DPLossFastGradientClipping
+
+    module = GradSampleModuleFastGradientClipping(
+        model.to(device).train(), max_grad_norm=CLIP_NORM, use_ghost_clipping=True
+    )
+    optimizer = DPOptimizerFastGradientClipping(
+        torch.optim.Adam(module.parameters(), lr=LEARNING_RATE, fused=True),
+        noise_multiplier=noise_multiplier,
+        max_grad_norm=CLIP_NORM,
+        expected_batch_size=len(batch),
+    )
+    loss = DPLossFastGradientClipping(module, optimizer, torch.nn.CrossEntropyLoss())
+
+    def step(token_budget: int | None) -> None:
+        pieces = list(padded_micro_batches(batch, token_budget, device))
+        for number, (inputs, labels) in enumerate(pieces, start=1):
+            # Opacus needs a row of positions for each example; BERT's default is one row for all.
+            positions = torch.arange(inputs["input_ids"].shape[1], device=device).repeat(len(labels), 1)
+            loss(module(**inputs, position_ids=positions).logits, labels).backward()
+            optimizer.signal_skip_step(number < len(pieces))
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return step
+
+
+def padded_micro_batches(
+    batch: Examples, token_budget: int | None, device: torch.device
+) -> Iterator[tuple[dict[str, torch.Tensor], torch.Tensor]]:
+    """Longest examples first, each micro-batch padded to its own longest."""
+    waiting = np.argsort(-batch.lengths, kind="stable")
+    while len(waiting):
+        longest = batch.lengths[waiting[0]]
+        count = max(1, token_budget // longest) if token_budget else len(waiting)
+        piece, waiting = batch.select(waiting[:count]), waiting[count:]
+        mask = np.arange(longest) < piece.lengths[:, None]
+        tokens, token_types = np.zeros((2, *mask.shape), dtype=np.int64)
+        tokens[mask], token_types[mask] = piece.tokens, piece.token_types
+        arrays = {"input_ids": tokens, "token_type_ids": token_types, "attention_mask": mask}
+        inputs = {name: torch.as_tensor(array, device=device) for name, array in arrays.items()}
+        yield inputs, torch.as_tensor(piece.labels, device=device)

@@ -1,0 +1,31 @@
+"""Federated fine-tuning of BERT with a differential-privacy guarantee for every example."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from flip import outbound
+from flip.errors import InputError, RunError
+
+if TYPE_CHECKING:
+    from flip.config import RunConfig
+    from flip.runs import Summary
+    from flip.runtime.simulation import resume, simulate
+
+__all__ = ["InputError", "RunConfig", "RunError", "Summary", "resume", "simulate"]
+__version__ = "0.1.0"
+
+outbound.switch_off()
+
+# Loaded on first use, so that `import flip` does not pay for torch and Flower.
+_HOMES = {
+    "RunConfig": "flip.config",
+    "Summary": "flip.runs",
+    "resume": "flip.runtime.simulation",
+    "simulate": "flip.runtime.simulation",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'flip' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

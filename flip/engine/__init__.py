@@ -1,0 +1,1 @@
+"""One private step: sample, clip, add noise, update."""

@@ -1,0 +1,56 @@
+"""Tokenised examples, stored end to end with no padding."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+Indices = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Examples:
+    tokens: NDArray[np.int32] = field(repr=False)
+    token_types: NDArray[np.int8] = field(repr=False)
+    offsets: Indices = field(repr=False)  # example i is tokens[offsets[i] : offsets[i + 1]]
+    labels: NDArray[Any] = field(repr=False)  # class numbers, or scores for regression
+
+    @classmethod
+    def from_lists(
+        cls, tokens: Sequence[Sequence[int]], token_types: Sequence[Sequence[int]], labels: NDArray[Any]
+    ) -> Self:
+        return cls(
+            np.fromiter(chain.from_iterable(tokens), np.int32),
+            np.fromiter(chain.from_iterable(token_types), np.int8),
+            offsets_of(np.fromiter(map(len, tokens), np.int64)),
+            labels,
+        )
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @property
+    def lengths(self) -> Indices:
+        return np.diff(self.offsets)
+
+    def select(self, indices: Indices) -> "Examples":
+        starts = self.offsets[indices]
+        lengths = self.offsets[indices + 1] - starts
+        offsets = offsets_of(lengths)
+        rows = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
+        return Examples(self.tokens[rows], self.token_types[rows], offsets, self.labels[indices])
+
+    def fingerprint(self) -> str:
+        """Changes when any example does. It is computed from private data, so it stays with the client."""
+        digest = hashlib.sha256()
+        for array in (self.offsets, self.tokens, self.token_types, self.labels):
+            digest.update(array.tobytes())
+        return digest.hexdigest()
+
+
+def offsets_of(lengths: Indices) -> Indices:
+    return np.concatenate([[0], np.cumsum(lengths)], dtype=np.int64)

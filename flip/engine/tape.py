@@ -1,0 +1,72 @@
+"""Applies layers, and hands each one's inputs and output gradient to a collector in the backward pass."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from flip.engine.packing import Rows
+from flip.engine.rules import Embedding, LayerNorm, Linear
+
+
+class Collector(Protocol):
+    def linear(self, layer: Linear, rows: Rows, output_grads: Tensor, inputs: Tensor) -> None: ...
+
+    def embedding(self, layer: Embedding, rows: Rows, output_grads: Tensor, ids: Tensor) -> None: ...
+
+    def layer_norm(self, layer: LayerNorm, rows: Rows, output_grads: Tensor, *statistics: Tensor) -> None:
+        """`statistics` are the inputs, their means and their inverse deviations."""
+
+
+class Tape:
+    """An architecture touches its weights only through a tape. With no collector it only computes."""
+
+    def __init__(self, collector: Collector | None = None) -> None:
+        self._collector = collector
+
+    def linear(self, layer: Linear, inputs: Tensor, rows: Rows) -> Tensor:
+        outputs = functional.linear(inputs, layer.weight.value, layer.bias.value)
+        if self._collector is None:
+            return outputs
+        return _watch(outputs, partial(self._collector.linear, layer, rows), inputs)
+
+    def embedding(self, layer: Embedding, ids: Tensor, rows: Rows) -> Tensor:
+        outputs = functional.embedding(ids, layer.table.value)
+        if self._collector is None:
+            return outputs
+        return _watch(outputs, partial(self._collector.embedding, layer, rows), ids)
+
+    def layer_norm(self, layer: LayerNorm, inputs: Tensor, rows: Rows) -> Tensor:
+        weight, bias = layer.weight_and_bias.value.chunk(2)
+        outputs, *statistics = torch.native_layer_norm(inputs, weight.shape, weight, bias, layer.stabiliser)
+        if self._collector is None:
+            return outputs
+        return _watch(outputs, partial(self._collector.layer_norm, layer, rows), inputs, *statistics)
+
+
+# Makes the backward pass reach layers whose inputs need no gradient, such as embeddings.
+_ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
+
+
+def _watch(outputs: Tensor, report: Callable[..., None], *kept: Tensor) -> Tensor:
+    watched: Tensor = _Watch.apply(outputs, _ANCHOR, report, [tensor.detach().contiguous() for tensor in kept])
+    return watched
+
+
+class _Watch(torch.autograd.Function):
+    """The identity. Unlike a hook, it lets go of the tensors that it keeps as soon as it has reported them."""
+
+    @staticmethod
+    def forward(ctx: Any, outputs: Tensor, anchor: Tensor, report: Callable[..., None], kept: list[Tensor]) -> Tensor:
+        ctx.report = report
+        ctx.save_for_backward(*kept)
+        return outputs.view_as(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, output_grads: Tensor) -> tuple[Tensor, None, None, None]:
+        output_grads = output_grads.contiguous()
+        ctx.report(output_grads, *ctx.saved_tensors)
+        return output_grads, None, None, None

@@ -1,0 +1,98 @@
+"""Each native kernel in plain PyTorch: the reference for tests, and the fall-back on any device."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from flip.kernels.interface import Backend, Noise, Update
+
+# The layout of csrc/noise.h, so that one key gives the same noise on every back end.
+PAIRS_PER_BLOCK = 5
+BLOCKS_PER_TILE = 32
+TILE_SIZE = 2 * PAIRS_PER_BLOCK * BLOCKS_PER_TILE
+
+
+class TorchKernels:
+    backend: Backend = "torch"
+
+    def update(
+        self, weights: Tensor, gradient: Tensor, moments: list[Tensor], update: Update, noise: Noise | None
+    ) -> None:
+        # In pieces: a CPU wants the cipher's state in its cache, a GPU wants few launches.
+        piece = TILE_SIZE * (2048 if weights.is_cpu else 131072)
+        for start in range(0, len(weights), piece):
+            part = slice(start, start + piece)
+            direction = noisy = gradient[part]
+            if noise:
+                noisy.add_(standard_normals(noise, start, len(noisy), noisy.device), alpha=noise.std)
+            noisy.mul_(update.gradient_scale)
+            if moments:
+                direction = moments[0][part].mul_(update.first_decay).add_(noisy, alpha=update.first_gain)
+            if len(moments) == 2:
+                second = moments[1][part].mul_(update.second_decay)
+                second.addcmul_(noisy, noisy, value=update.second_gain)
+                direction = direction / (second * update.second_correction).sqrt_().add_(update.stabiliser)
+            weights[part].mul_(update.weight_scale).sub_(direction, alpha=update.step_size)
+            noisy.zero_()
+
+    def gram_norms(self, inputs: Tensor, output_grads: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
+        lengths, counts = offsets.diff().unique_consecutive(return_counts=True)
+        sizes = (lengths * counts).tolist()
+        norms, ceilings = [], []
+        for count, *rows in zip(counts.tolist(), inputs.split(sizes), output_grads.split(sizes), strict=True):
+            run_inputs, run_grads = (matrix.unflatten(0, (count, -1)) for matrix in rows)
+            products = ((run_inputs @ run_inputs.mT).double() + 1) * (run_grads @ run_grads.mT)
+            norms.append(products.sum((1, 2)))
+            ceilings.append(products.diagonal(dim1=1, dim2=2).sqrt().sum(1).square())
+        return torch.cat(norms), torch.cat(ceilings)
+
+    def embedding_norms(self, ids: Tensor, output_grads: Tensor, offsets: Tensor, padding_id: int) -> Tensor:
+        examples = len(offsets) - 1
+        pairs, pair_of_row = (ids * examples + _owners(offsets)).unique(return_inverse=True)
+        squares = _sum_rows(output_grads, pair_of_row, len(pairs)).double().square().sum(1)
+        return _sum_rows(squares.masked_fill(pairs // examples == padding_id, 0), pairs % examples, examples)
+
+    def layer_norm_grads(
+        self, inputs: Tensor, means: Tensor, inverse_deviations: Tensor, output_grads: Tensor, offsets: Tensor
+    ) -> Tensor:
+        by_row = torch.cat([output_grads * (inputs - means) * inverse_deviations, output_grads], dim=1)
+        return _sum_rows(by_row, _owners(offsets), len(offsets) - 1)
+
+
+def _owners(offsets: Tensor) -> Tensor:
+    return torch.repeat_interleave(offsets.diff())
+
+
+def _sum_rows(rows: Tensor, groups: Tensor, count: int) -> Tensor:
+    return rows.new_zeros(count, *rows.shape[1:]).index_add_(0, groups, rows)
+
+
+def standard_normals(noise: Noise, start: int, count: int, device: torch.device) -> Tensor:
+    """Values `start` onwards of the noise stream, before scaling. `start` is a multiple of TILE_SIZE."""
+    first_block = start // TILE_SIZE * BLOCKS_PER_TILE
+    blocks = math.ceil(count / TILE_SIZE) * BLOCKS_PER_TILE
+    words = chacha20_blocks(noise.key, noise.nonce, torch.arange(blocks, device=device) + first_block)
+    high, low, turn = (words[: 3 * PAIRS_PER_BLOCK].long() & 0xFFFFFFFF).float().view(-1, 3, blocks).unbind(1)
+    radius = (high * 2.0**-32 + (low + 0.5) * 2.0**-64).log_().mul_(-2).sqrt_()
+    angle = turn * (math.tau * 2.0**-32)
+    values = torch.stack([radius * angle.cos(), radius * angle.sin()], dim=1)
+    return values.view(2 * PAIRS_PER_BLOCK, -1, BLOCKS_PER_TILE).transpose(0, 1).flatten()[:count]
+
+
+def chacha20_blocks(key: bytes, nonce: bytes, counters: Tensor) -> Tensor:
+    """The cipher blocks of RFC 8439 as 32-bit words, a column for each counter."""
+    fixed = np.frombuffer(b"expand 32-byte k" + key + bytes(4) + nonce, dtype="<i4")
+    start = torch.tensor(fixed, device=counters.device)[:, None].repeat(1, len(counters))
+    start[12] = counters
+    a, b, c, d = start.clone().split(4)
+    for turn in (-1, 1) * 10:
+        for total, addend, mixed, bits in ((a, b, d, 16), (c, d, b, 12), (a, b, d, 8), (c, d, b, 7)):
+            mixed ^= total.add_(addend)
+            # The words are signed, so the right shift brings in bits that must be masked off.
+            carried = (mixed >> (32 - bits)).bitwise_and_((1 << bits) - 1)
+            mixed.bitwise_left_shift_(bits).bitwise_or_(carried)
+        # Line the diagonals up as columns for the next round, or put them back.
+        b, c, d = b.roll(turn, 0), c.roll(2, 0), d.roll(-turn, 0)
+    return torch.cat([a, b, c, d]).add_(start)

@@ -1,0 +1,18 @@
+"""Switches off the calls that flip's dependencies make to outside hosts by default."""
+
+import os
+
+SWITCHES = {
+    "FLWR_TELEMETRY_ENABLED": "0",
+    "FLWR_DISABLE_UPDATE_CHECK": "1",
+    "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_UPDATE_CHECK": "1",
+    "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+    "DISABLE_SAFETENSORS_CONVERSION": "1",
+}
+
+
+def switch_off() -> None:
+    """Must run before Flower or Hugging Face is imported: they read these variables once."""
+    os.environ.update(SWITCHES)

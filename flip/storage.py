@@ -1,0 +1,63 @@
+"""Where flip keeps files of its own, and how it writes files that must survive a crash."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+DRAFT_SUFFIX = ".draft"
+
+
+def cache_home() -> Path:
+    """For what can be rebuilt."""
+    return _home("FLIP_CACHE_DIR", "XDG_CACHE_HOME", ".cache")
+
+
+def state_home() -> Path:
+    """For clients' ledgers, which cannot be rebuilt and must not be shared."""
+    return _home("FLIP_STATE_DIR", "XDG_STATE_HOME", ".local/state")
+
+
+def _home(own_variable: str, xdg_variable: str, default: str) -> Path:
+    if chosen := os.environ.get(own_variable):
+        return Path(chosen).expanduser().absolute()
+    return Path(os.environ.get(xdg_variable) or Path.home() / default) / "flip"
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a draft path for a file or a new folder; when the block ends it is `path`, whole and on disk.
+
+    The caller must be the only writer of `path`.
+    """
+    draft = path.with_name(path.name + DRAFT_SUFFIX)
+    _remove(draft)
+    try:
+        yield draft
+        for written in (*draft.rglob("*"), draft):
+            _flush(written)
+        draft.replace(path)
+        _flush(path.parent)
+    finally:
+        _remove(draft)
+
+
+def replace_text(path: Path, text: str) -> None:
+    with replacing(path) as draft:
+        draft.write_text(text, encoding="utf-8")
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)

@@ -1,0 +1,69 @@
+"""Small classifiers with random weights, and the slow, obvious way to get their clipped gradients."""
+
+import numpy as np
+import torch
+from transformers import AutoConfig, AutoModelForSequenceClassification
+
+from flip.engine.examples import Examples
+
+CPU = torch.device("cpu")
+FAMILIES = ["bert", "roberta", "xlm-roberta", "distilbert"]
+VOCABULARY = 30
+
+
+def small_model(family="bert", labels=3, dtype=torch.float32, layers=2):
+    feed_forward = "hidden_dim" if family == "distilbert" else "intermediate_size"
+    config = AutoConfig.for_model(
+        family,
+        vocab_size=VOCABULARY,
+        hidden_size=24,
+        num_hidden_layers=layers,
+        num_attention_heads=2,
+        max_position_embeddings=64,
+        num_labels=labels,
+        **{feed_forward: 52},
+    )
+    model = AutoModelForSequenceClassification.from_config(config).to(dtype).eval()
+    with torch.no_grad():
+        for parameter in model.parameters():  # no zero biases or unit scales to hide a mistake behind
+            parameter.add_(0.2 * torch.randn_like(parameter))
+    return model
+
+
+def random_examples(lengths, labels=3, seed=0):
+    """The small vocabulary makes ids repeat within an example, the padding id among them."""
+    generator = np.random.default_rng(seed)
+    return Examples.from_lists(
+        [generator.integers(VOCABULARY, size=length) for length in lengths],
+        [np.arange(length) >= length // 2 for length in lengths],
+        generator.integers(labels, size=len(lengths)) if labels > 1 else generator.random(len(lengths)) * 5,
+    )
+
+
+def example_gradients(model, examples):
+    """Each example's gradient by name, from one backward pass of the stock model for each."""
+    for index in range(len(examples)):
+        one = examples.select(np.array([index]))
+        inputs = {"input_ids": torch.tensor(one.tokens).long()[None]}
+        if model.config.model_type != "distilbert":
+            inputs["token_type_ids"] = torch.tensor(one.token_types).long()[None]
+        labels = torch.tensor(one.labels)
+        loss = model(**inputs, labels=labels.to(model.dtype) if labels.is_floating_point() else labels).loss
+        names, parameters = zip(*model.named_parameters(), strict=True)
+        yield dict(zip(names, torch.autograd.grad(loss, parameters), strict=True))
+
+
+def flatten(tensors):
+    return torch.cat([tensors[name].flatten() for name in sorted(tensors)]).double()
+
+
+def take_gradient(learner):
+    """The learner's summed gradient, laid out as `flatten` does; it is then cleared."""
+    flat = learner.parameters
+    gradient = flatten({name: flat.slot(tensor).grad for name, tensor in flat.named.items()}).cpu()
+    flat.gradient.zero_()
+    return gradient
+
+
+def relative_error(actual, expected):
+    return float((actual - expected).norm() / expected.norm())
