@@ -28,10 +28,6 @@ class PackedEncoder:
         self._pooler = _linear(flat, parts.pooler)
         self._classifier = _linear(flat, parts.classifier)
 
-    @property
-    def max_length(self) -> int:
-        return len(self._positions.table.value) - (self._positions.padding_id + 1)
-
     def __call__(self, batch: PackedBatch, tape: Tape) -> Tensor:
         """The logits, a row for each example."""
         rows = batch.rows

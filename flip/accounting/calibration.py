@@ -1,0 +1,63 @@
+"""Finds the least noise that keeps a client's whole run within its budget."""
+
+import math
+from collections.abc import Callable
+from dataclasses import asdict
+from functools import cache, lru_cache
+
+from scipy.optimize import brentq
+
+from flip.accounting.guarantee import MAX_NOISE_MULTIPLIER, MIN_NOISE_MULTIPLIER, epsilon_spent
+from flip.errors import InputError
+from flip.mechanism import Budget, Mechanism, PrivacyPlan, Schedule
+
+
+@lru_cache(maxsize=1024)
+def calibrate(*, budget: Budget, mechanism: Mechanism, schedule: Schedule, clip_norm: float) -> PrivacyPlan:
+    """A plan whose accountant has confirmed that all its steps together stay within the budget."""
+
+    def plan_with(noise_multiplier: float) -> PrivacyPlan:
+        return PrivacyPlan(
+            **asdict(schedule), mechanism=mechanism, clip_norm=clip_norm, noise_multiplier=noise_multiplier
+        )
+
+    @cache
+    def excess(noise_multiplier: float) -> float:
+        """Positive when over budget. On a logarithmic scale, where the curve is nearly straight."""
+        epsilon = epsilon_spent(plan_with(noise_multiplier), steps=schedule.steps, delta=budget.delta)
+        if epsilon <= budget.epsilon:
+            return math.log(max(epsilon / budget.epsilon, 1e-9))
+        return min(100.0, math.log1p((epsilon - budget.epsilon) / budget.epsilon))
+
+    noise_multiplier = _least_noise(excess)
+    if noise_multiplier is None:
+        floor = epsilon_spent(plan_with(MAX_NOISE_MULTIPLIER), steps=schedule.steps, delta=budget.delta)
+        other = "take fewer steps" if mechanism.accountant == "pld" else "use accountant 'pld'"
+        raise InputError(
+            f"epsilon {budget.epsilon:g} is out of reach: at delta {budget.delta:g}, accountant "
+            f"{mechanism.accountant!r} proves no less than about {floor:.3g} for {schedule.steps} steps, "
+            f"even with a noise multiplier of {MAX_NOISE_MULTIPLIER:g}. Raise epsilon, or {other}"
+        )
+    return plan_with(noise_multiplier)
+
+
+def _least_noise(excess: Callable[[float], float]) -> float | None:
+    """The least four-digit noise multiplier with no excess; None if even the largest has some."""
+    low = high = 1.0
+    while excess(high) > 0:
+        if high == MAX_NOISE_MULTIPLIER:
+            return None
+        low, high = high, min(max(2, high) * high, MAX_NOISE_MULTIPLIER)
+    while excess(low) <= 0:
+        if low == MIN_NOISE_MULTIPLIER:
+            return low
+        low, high = max(low / 2, MIN_NOISE_MULTIPLIER), low
+
+    root = brentq(excess, low, high, rtol=2e-5)
+    digits = 3 - math.floor(math.log10(root))
+    first = math.ceil(root * 10**digits)
+    # The root is approximate, so only a value that the accountant has passed may be returned.
+    for candidate in (round(units / 10**digits, digits) for units in range(first, first + 3)):
+        if candidate < high and excess(candidate) <= 0:
+            return float(candidate)
+    return high

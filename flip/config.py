@@ -1,0 +1,159 @@
+"""RunConfig: the whole request for a run. Flags, TOML files and Python all build this one object."""
+
+import difflib
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from flip.engine.settings import OptimizerName
+from flip.errors import InputError
+from flip.mechanism import Accountant, Adjacency, Budget, Mechanism, Sampler, choose_mechanism
+
+TaskName = Literal["demo", "sst2", "qnli", "qqp", "mnli", "rte", "mrpc", "cola", "stsb", "wnli"]
+Partition = Literal["iid", "linear", "square", "exponential", "dirichlet"]
+Positive = Annotated[float, Field(gt=0)]
+
+DEFAULT_EPSILON = 6.0
+DEFAULT_DELTA = 1e-6
+DEFAULT_BATCH_SIZE = 256
+DEMO_MODEL = "google/bert_uncased_L-2_H-128_A-2"
+GLUE_MODEL = "google-bert/bert-base-uncased"
+
+_RIVALS = [("epsilon", "no_privacy"), ("local_epochs", "local_steps")]
+
+
+class RunConfig(BaseModel):
+    """Each field is a flag and a TOML key. One left as None is filled in when the run is prepared."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    task: TaskName = "demo"
+    glue_dir: Path | None = None
+    max_length: int = Field(128, ge=8)
+    max_examples: int | None = Field(None, ge=1)
+    max_eval_examples: int | None = Field(None, ge=1)
+
+    model: str | None = Field(None, min_length=1)
+    train: Literal["full"] = "full"
+    head: Literal["auto", "classifier"] = "auto"
+
+    clients: int = Field(4, ge=1, le=10_000)
+    partition: Partition = "iid"
+    dirichlet_alpha: Positive = 0.5
+    rounds: int = Field(5, ge=1, le=100_000)
+    local_epochs: float | None = Field(None, gt=0, le=1e6)
+    local_steps: int | None = Field(None, ge=1)
+    fraction: float = Field(1.0, gt=0, le=1)
+
+    epsilon: Positive | tuple[Positive, ...] | None = None
+    delta: float = Field(DEFAULT_DELTA, gt=0, lt=1)
+    batch_size: int | None = Field(None, ge=1)
+    # Bounded so that the noise can neither underflow nor overflow in float32.
+    clip_norm: float = Field(1.0, ge=1e-6, le=1e12)
+    accountant: Accountant = "pld"
+    sampler: Sampler | None = None
+    adjacency: Adjacency = "add-remove"
+    clipping: Literal["global"] = "global"
+    noise: Literal["independent"] = "independent"
+    no_privacy: bool = False
+
+    learner: Literal["backprop"] = "backprop"
+    optimizer: OptimizerName = "adam"
+    learning_rate: Positive | None = None
+    momentum: float | None = Field(None, ge=0, lt=1)
+    weight_decay: float = Field(0.0, ge=0)
+
+    out: Path | None = None
+    seed: int = Field(0, ge=0, lt=2**63)
+    device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
+    token_budget: int | None = Field(None, ge=1)
+    engine: Literal["local"] = "local"
+    dry_run: bool = False
+
+    def __init__(self, /, **settings: Any) -> None:
+        try:
+            super().__init__(**settings)
+        except ValidationError as error:
+            raise InputError(_explain(error)) from None
+
+    @classmethod
+    def from_file(cls, path: Path | str, /, **overrides: Any) -> Self:
+        """Read a TOML file. An override replaces the file's value, and the file's rival to it."""
+        settings = _read_toml(Path(path))
+        for pair in _RIVALS:
+            if any(overrides.get(name) for name in pair):
+                settings = {name: value for name, value in settings.items() if name not in pair}
+        return cls(**settings | overrides)
+
+    def replace(self, **changes: Any) -> Self:
+        return type(self)(**self.model_dump() | changes)
+
+    @field_validator("epsilon", mode="before")
+    @classmethod
+    def _split_commas(cls, value: Any) -> Any:
+        return value.split(",") if isinstance(value, str) and "," in value else value
+
+    @field_validator("model", mode="before")
+    @classmethod
+    def _allow_a_path(cls, value: Any) -> Any:
+        return str(value) if isinstance(value, Path) else value
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        for one, other in _RIVALS:
+            if getattr(self, one) and getattr(self, other):
+                raise InputError(f"{one} and {other} are both set: keep one of them")
+        if isinstance(self.epsilon, tuple) and len(self.epsilon) not in (1, self.clients):
+            raise InputError(
+                f"epsilon has {len(self.epsilon)} values for {self.clients} clients: give one, or one for each"
+            )
+        self.mechanism()  # refuses a pairing that no accountant covers
+        return self
+
+    def mechanism(self) -> Mechanism:
+        return choose_mechanism(accountant=self.accountant, sampler=self.sampler, adjacency=self.adjacency)
+
+    def budget(self, client: int) -> Budget:
+        """The budget of one client of a private run. Clients count from 1."""
+        values = self.epsilon if isinstance(self.epsilon, tuple) else (self.epsilon or DEFAULT_EPSILON,)
+        return Budget(epsilon=values[client - 1 if len(values) > 1 else 0], delta=self.delta)
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    try:
+        settings = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"cannot read the configuration {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise InputError(f"{path} is not TOML in UTF-8: {error}") from None
+    named = {key.replace("-", "_"): value for key, value in settings.items()}
+    if len(named) < len(settings):
+        raise InputError(f"{path} has a key twice, with hyphens and with underscores: keep one")
+    return named
+
+
+def _explain(error: ValidationError) -> str:
+    """One line for each wrong field."""
+    by_field: dict[object, Mapping[str, Any]] = {}
+    for problem in error.errors():
+        field = problem["loc"][:1]
+        # A union reports a problem for each of its members; the deepest names the offending value.
+        if field not in by_field or len(problem["loc"]) > len(by_field[field]["loc"]):
+            by_field[field] = problem
+    return "\n".join(map(_explain_one, by_field.values()))
+
+
+def _explain_one(problem: Mapping[str, Any]) -> str:
+    if not problem["loc"]:
+        return str(problem["ctx"]["error"])
+    name = problem["loc"][0]
+    if problem["type"] == "extra_forbidden":
+        nearest = difflib.get_close_matches(name, RunConfig.model_fields, n=1)
+        remedy = f"did you mean {nearest[0]!r}?" if nearest else "see flip simulate --help"
+        return f"{name!r} is not a setting: {remedy}"
+    if name == "device":
+        return f"device is {problem['input']!r}: it should be auto, cpu, cuda or cuda:N"
+    return f"{name} is {problem['input']!r}: {problem['msg'].replace('Input', 'it').replace('String', 'it')}"

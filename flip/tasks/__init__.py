@@ -1,0 +1,1 @@
+"""Data, partitions, pretrained models and metrics."""

@@ -1,0 +1,141 @@
+"""Finds, loads and exports pretrained checkpoints. No code from a checkpoint is ever run."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
+from transformers.utils import logging as transformers_logging
+
+from flip.engine.architectures import check_supported
+from flip.engine.examples import Examples
+from flip.errors import InputError
+from flip.tasks import hub
+from flip.tasks.task import Split
+
+_SMALL_FILES = [
+    "config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.txt",
+    "vocab.json",
+    "merges.txt",
+    "sentencepiece.bpe.model",
+]
+_WEIGHT_FILES = ["model.safetensors", "pytorch_model.bin"]
+_HEAD_NAMES = ("classifier.", "pooler.")
+_TOKENISED_AT_ONCE = 8192
+
+
+class Checkpoint:
+    """A model's configuration and tokenizer. Its weights are read only by `classifier`."""
+
+    def __init__(self, name: str, max_length: int) -> None:
+        self._name = name
+        self._max_length = max_length
+        is_local = Path(name).expanduser().is_dir()
+        self._folder = Path(name).expanduser().absolute() if is_local else _download(name)
+        self.reference = str(self._folder) if is_local else name
+        self.revision = None if is_local else self._folder.name
+        with self._reading():
+            self._config: Any = AutoConfig.from_pretrained(self._folder, trust_remote_code=False)
+            check_supported(self._config)
+            self._tokenizer: Any = AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False)
+        self._check_tokenizer()
+        self.width: int = self._config.hidden_size
+
+    def _check_tokenizer(self) -> None:
+        config = self._config
+        # Given no vocabulary file, transformers makes a tokenizer that reads every word as unknown.
+        if not len(self._tokenizer.all_special_ids) < len(self._tokenizer) <= config.vocab_size:
+            raise InputError(f"model {self._name!r} has no tokenizer that fits it: save its tokenizer beside it")
+        reserved = config.pad_token_id + 1 if "roberta" in config.model_type else 0
+        if self._max_length > (limit := config.max_position_embeddings - reserved):
+            raise InputError(f"max_length is {self._max_length}: model {self._name!r} takes at most {limit} tokens")
+
+    def tokenize(self, split: Split) -> Examples:
+        """Each example's tokens depend on its own text alone."""
+        has_types = getattr(self._config, "type_vocab_size", 1) > 1
+        tokens, token_types = [], []
+        for start in range(0, len(split), _TOKENISED_AT_ONCE):
+            encoded = self._tokenizer(
+                *(column[start : start + _TOKENISED_AT_ONCE] for column in split.columns),
+                truncation=True,
+                max_length=self._max_length,
+                return_attention_mask=False,
+            )
+            tokens += encoded["input_ids"]
+            token_types += (has_types and encoded.get("token_type_ids")) or [
+                [0] * len(ids) for ids in encoded["input_ids"]
+            ]
+        return Examples.from_lists(tokens, token_types, np.asarray(split.labels))
+
+    def classifier(self, label_names: tuple[str, ...], seed: int) -> Any:
+        """The pretrained encoder under a head for these labels. The seed fixes whatever weights are new."""
+        names = dict(enumerate(label_names or ("score",)))
+        with self._reading(), torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            model, report = AutoModelForSequenceClassification.from_pretrained(
+                self._folder,
+                id2label=names,
+                label2id={name: number for number, name in names.items()},
+                problem_type="single_label_classification" if label_names else "regression",
+                dtype=torch.float32,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+                trust_remote_code=False,
+            )
+        new = [*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])]
+        if lost := sorted(name for name in new if not any(head in name for head in _HEAD_NAMES)):
+            raise InputError(f"model {self._name!r} has no weights that fit {lost[0]}: choose a whole checkpoint")
+        return model.eval()
+
+    def export(self, model: Any, weights: dict[str, torch.Tensor], folder: Path) -> None:
+        """Write a folder that stock transformers loads, and that truncates text as training did."""
+        self._tokenizer.model_max_length = self._max_length
+        with _quietly():
+            model.save_pretrained(folder, state_dict=dict(weights))
+            self._tokenizer.save_pretrained(folder)
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            with _quietly():
+                yield
+        except InputError:
+            raise
+        except Exception as error:  # each file's parser has errors of its own
+            cause = str(error).partition("\n")[0]
+            raise InputError(f"model {self._name!r} cannot be read as a transformers checkpoint: {cause}") from error
+
+
+def _download(name: str) -> Path:
+    if name.startswith(("/", ".", "~")):
+        raise InputError(f"model is {name!r}: there is no such folder")
+    return hub.fetch(
+        name,
+        kind="model",
+        attempts=[[*_SMALL_FILES, weights] for weights in _WEIGHT_FILES],
+        is_complete=lambda folder: any((folder / weights).exists() for weights in _WEIGHT_FILES),
+        failure=f"model {name!r} is not a folder, is not cached and could not be downloaded",
+        remedy="Check the name or, offline, give --model a folder that holds the checkpoint",
+    )
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """transformers reports a new head at length, and draws bars for work that takes an instant."""
+    verbosity, had_bars = transformers_logging.get_verbosity(), transformers_logging.is_progress_bar_enabled()
+    transformers_logging.set_verbosity_error()
+    transformers_logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        transformers_logging.set_verbosity(verbosity)
+        if had_bars:
+            transformers_logging.enable_progress_bar()

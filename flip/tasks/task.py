@@ -1,0 +1,36 @@
+"""A task's texts and labels, before tokenising."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from flip.engine.examples import Indices
+
+
+@dataclass(frozen=True)
+class Split:
+    columns: tuple[list[str], ...] = field(repr=False)  # one column of texts, or two for pairs
+    labels: NDArray[Any] = field(repr=False)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def select(self, indices: Indices) -> "Split":
+        return Split(tuple([column[i] for i in indices] for column in self.columns), self.labels[indices])
+
+    def at_most(self, count: int | None, seed: int) -> "Split":
+        """A random subset, as files are often sorted."""
+        if count is None or count >= len(self):
+            return self
+        return self.select(np.random.default_rng(seed).permutation(len(self))[:count])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    title: str
+    label_names: tuple[str, ...]  # empty for regression
+    metrics: tuple[str, ...]
+    train: Split
+    evaluation: dict[str, Split]  # by the suffix of their metrics' names; the main one has none
