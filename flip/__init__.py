@@ -8,8 +8,8 @@ from flip.errors import InputError, RunError
 
 if TYPE_CHECKING:
     from flip.config import RunConfig
-    from flip.runs import Summary
     from flip.runtime.simulation import resume, simulate
+    from flip.summary import Summary
 
 __all__ = ["InputError", "RunConfig", "RunError", "Summary", "resume", "simulate"]
 __version__ = "0.1.0"
@@ -19,7 +19,7 @@ outbound.switch_off()
 # Loaded on first use, so that `import flip` does not pay for torch and Flower.
 _HOMES = {
     "RunConfig": "flip.config",
-    "Summary": "flip.runs",
+    "Summary": "flip.summary",
     "resume": "flip.runtime.simulation",
     "simulate": "flip.runtime.simulation",
 }

@@ -80,7 +80,9 @@ class Schedule:
                 f"batch_size is {self.batch_size}: it must be from 1 to the client's {self.examples} examples"
             )
         if not 1 <= self.steps <= MAX_STEPS:
-            raise InputError(f"steps is {self.steps}: a client can take from 1 to {MAX_STEPS:,} steps in a run")
+            raise InputError(
+                f"steps is {self.steps}: a client can take from 1 to {MAX_STEPS:,} steps in a run"
+            )
 
     @property
     def sample_rate(self) -> float:

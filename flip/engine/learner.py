@@ -35,7 +35,11 @@ class BackpropLearner:
     """One backward pass for each micro-batch. Its settings change speed and memory, never the sum."""
 
     def __init__(
-        self, model: nn.Module, device: torch.device, token_budget: int | None = None, kernels: Kernels | None = None
+        self,
+        model: nn.Module,
+        device: torch.device,
+        token_budget: int | None = None,
+        kernels: Kernels | None = None,
     ) -> None:
         self.encoder = PackedEncoder(model, device)
         self.parameters = self.encoder.parameters
@@ -73,7 +77,9 @@ class BackpropLearner:
         """The logits, in the order of the examples."""
         groups = list(micro_batches(examples, self.token_budget))
         with torch.no_grad():
-            logits = [self.encoder(PackedBatch(examples.select(group), self._device), Tape()) for group in groups]
+            logits = [
+                self.encoder(PackedBatch(examples.select(group), self._device), Tape()) for group in groups
+            ]
         return np.asarray(torch.cat(logits).cpu(), dtype=np.float32)[np.argsort(np.concatenate(groups))]
 
 

@@ -14,3 +14,12 @@ class OptimizerSettings:
     learning_rate: float
     momentum: float  # for Adam, the decay of its first moment
     weight_decay: float  # decoupled, as in AdamW
+
+
+def default_learning_rate(name: OptimizerName, *, width: int, private: bool) -> float:
+    """A starting point. Private Adam gets 3e-3 at the 2-layer BERT's width and 2e-4 at bert-base's.
+
+    Noise inflates Adam's second moment and clipping shrinks SGD's gradient, so private runs take larger rates.
+    """
+    with_privacy, without = (3e-3, 5e-4) if name == "adam" else (1.0, 0.1)
+    return float(f"{(with_privacy if private else without) * (128 / max(width, 128)) ** 1.5:.1e}")

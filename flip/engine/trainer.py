@@ -16,7 +16,13 @@ class Trainer:
     """Takes the steps of a plan, from `steps_taken` on, with a fresh optimiser."""
 
     def __init__(
-        self, learner: Learner, examples: Examples, plan: Plan, settings: OptimizerSettings, *, steps_taken: int
+        self,
+        learner: Learner,
+        examples: Examples,
+        plan: Plan,
+        settings: OptimizerSettings,
+        *,
+        steps_taken: int,
     ) -> None:
         if len(examples) != plan.examples:
             raise ValueError(f"the plan is for {plan.examples} examples, not {len(examples)}")
@@ -42,7 +48,9 @@ class Trainer:
                 # A new key for every step: no counter to keep, so no crash or retry can repeat a draw.
                 noise = Noise(std=plan.noise_std, key=secrets.token_bytes(32))
             else:
-                self._learner.add_gradients(self._examples.select(draw_baseline_batch(plan, self.steps_taken)))
+                self._learner.add_gradients(
+                    self._examples.select(draw_baseline_batch(plan, self.steps_taken))
+                )
                 noise = None
             self._optimizer.step(batch_size=plan.batch_size, noise=noise)
         except BaseException:

@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 
 
 @cache
-def load_kernels(device: torch.device, dtype: torch.dtype = torch.float32) -> Kernels:
+def load_kernels(device: torch.device, dtype: torch.dtype, /) -> Kernels:
     """The fastest kernels that work here. A fall-back is announced, once."""
     if device.type == "cpu" and dtype == torch.float32:
         try:

@@ -9,13 +9,72 @@ from flip.tasks.task import Split, Task
 TRAIN_EXAMPLES = 8000
 EVALUATION_EXAMPLES = 1000
 
-_THINGS = "film novel hotel meal concert album camera show game lecture tour play".split()
-_PARTS = "ending design pace style opening quality sound detail finish atmosphere".split()
+_THINGS = [
+    "film",
+    "novel",
+    "hotel",
+    "meal",
+    "concert",
+    "album",
+    "camera",
+    "show",
+    "game",
+    "lecture",
+    "tour",
+    "play",
+]
+_PARTS = [
+    "ending",
+    "design",
+    "pace",
+    "style",
+    "opening",
+    "quality",
+    "sound",
+    "detail",
+    "finish",
+    "atmosphere",
+]
 _DEGREES = ["", "", "quite ", "really ", "rather ", "truly ", "simply ", "mostly "]
-_OPENINGS = ["", "", "honestly, ", "on the whole, ", "last week ", "to my surprise, ", "in the end ", "for me "]
+_OPENINGS = [
+    "",
+    "",
+    "honestly, ",
+    "on the whole, ",
+    "last week ",
+    "to my surprise, ",
+    "in the end ",
+    "for me ",
+]
 _ADJECTIVES = (
-    "awful dull terrible boring clumsy poor dreadful weak messy tedious bland annoying".split(),
-    "great lovely superb charming excellent wonderful brilliant delightful fine moving clever fresh".split(),
+    [
+        "awful",
+        "dull",
+        "terrible",
+        "boring",
+        "clumsy",
+        "poor",
+        "dreadful",
+        "weak",
+        "messy",
+        "tedious",
+        "bland",
+        "annoying",
+    ],
+    [
+        "great",
+        "lovely",
+        "superb",
+        "charming",
+        "excellent",
+        "wonderful",
+        "brilliant",
+        "delightful",
+        "fine",
+        "moving",
+        "clever",
+        "fresh",
+    ],
 )
 _VERBS = (["hated", "regretted", "disliked", "resented"], ["loved", "enjoyed", "admired", "liked"])
 _TEMPLATES = [

@@ -1,0 +1,3 @@
+from flip.cli.main import main
+
+main()

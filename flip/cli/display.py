@@ -1,0 +1,137 @@
+"""A run in the terminal: the plan and the summary on standard output, progress on standard error."""
+
+import shlex
+import sys
+import time
+from typing import Self
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.table import Table
+
+from flip.cli import wording
+from flip.cli.outcome import Outcome
+from flip.runtime.observer import Observer
+from flip.summary import Summary
+
+MOST_CLIENTS_SHOWN = 20
+
+
+class Display(Observer):
+    def __init__(self, outcome: Outcome) -> None:
+        self._outcome = outcome
+        console = Console(stderr=True)
+        self._bars = Progress(
+            TextColumn("{task.description:22}"),
+            BarColumn(),
+            MofNCompleteColumn(),
+            TextColumn("{task.fields[note]}"),
+            console=console,
+            transient=True,
+            disable=not console.is_terminal,
+            refresh_per_second=4,
+        )
+        self._run_bar = self._bars.add_task("All steps", note="")
+        self._client_bar = self._bars.add_task("", note="", visible=False)
+        self._summary: Summary | None = None
+        self._turn: tuple[int, int] | None = None
+        self._steps = self._steps_done = 0
+        self._estimate = self._started = 0.0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bars.live.is_started:
+            self._bars.stop()
+
+    def planned(self, summary: Summary) -> None:
+        print(f"Task     {summary.task}\nModel    {summary.model}")
+        print(f"Rounds   {summary.planned_rounds}, with batches of {summary.batch_size}")
+        if summary.epsilon is None:
+            print("Privacy  NONE: this is the baseline, and no example is protected")
+        else:
+            print(
+                f"Privacy  {wording.guarantee(summary.epsilon, summary.delta, summary.adjacency)}, ", end=""
+            )
+            print(f"{summary.accountant} accountant, {summary.sampler} sampler")
+        Console().print(_clients_table(summary))
+
+    def starting(self, summary: Summary, *, steps: int, seconds: float) -> None:
+        self._remember(summary)
+        self._outcome.advice = f"Continue within the same budget: flip resume {shlex.quote(str(summary.run))}"
+        self._steps, self._estimate, self._started = steps, seconds, time.monotonic()
+        print(f"Estimated time: about {wording.duration(seconds)} for {steps} steps", file=sys.stderr)
+        self._bars.update(self._run_bar, total=steps, note=self._time_left())
+        self._bars.start()
+
+    def stepped(self, client: int) -> None:
+        if (summary := self._summary) and self._turn != (turn := (summary.rounds + 1, client)):
+            self._turn = turn
+            steps = summary.clients[client - 1].planned_steps // summary.planned_rounds
+            self._bars.reset(
+                self._client_bar, total=steps, description="Round {}, client {}".format(*turn), visible=True
+            )
+        self._steps_done += 1
+        self._bars.advance(self._client_bar)
+        self._bars.update(self._run_bar, completed=self._steps_done, note=self._time_left())
+
+    def changed(self, summary: Summary) -> None:
+        if self._summary and summary.rounds > self._summary.rounds:
+            parts = [f"Round {summary.rounds}/{summary.planned_rounds}", _metrics(summary)]
+            if summary.epsilon is not None:
+                parts.append(f"epsilon {wording.rounded_up(summary.epsilon)} ({summary.adjacency})")
+            if summary.rounds < summary.planned_rounds:
+                parts.append(self._time_left())
+            print("  ".join(parts), file=sys.stderr)
+        self._remember(summary)
+
+    def conclude(self, summary: Summary) -> None:
+        self.__exit__()
+        self._remember(summary)
+        if summary.run is None:
+            print("Dry run: nothing was trained or written.")
+            return
+        print(f"\nCompleted {summary.rounds} rounds of {summary.task}\nResult   {_metrics(summary)}")
+        if summary.epsilon is None:
+            print("Privacy  NONE")
+        else:
+            print(
+                f"Privacy  {wording.guarantee(summary.epsilon, summary.delta, summary.adjacency)} for every example"
+            )
+        print(f"Model    {summary.run / 'model'}")
+
+    def _remember(self, summary: Summary) -> None:
+        self._summary = summary
+        self._outcome.result = summary.model_dump(mode="json")
+
+    def _time_left(self) -> str:
+        """Moves from the estimate to the pace so far as steps accumulate."""
+        done = min(1.0, self._steps_done / max(1, self._steps))
+        trust = self._steps_done / (self._steps_done + 5)
+        observed = (time.monotonic() - self._started) / done if done else 0.0
+        return (
+            f"about {wording.duration((trust * observed + (1 - trust) * self._estimate) * (1 - done))} left"
+        )
+
+
+def _metrics(summary: Summary) -> str:
+    return "  ".join(f"{name} {value:.4f}" for name, value in summary.metrics.items())
+
+
+def _clients_table(summary: Summary) -> Table:
+    table = Table(box=box.SIMPLE_HEAD)
+    for heading in ("Client", "Examples", "Steps", "Noise multiplier", "Epsilon"):
+        table.add_column(heading, justify="right")
+    for client in summary.clients[:MOST_CLIENTS_SHOWN]:
+        table.add_row(
+            str(client.client),
+            f"{client.examples:,}",
+            f"{client.steps:,}",
+            f"{client.noise_multiplier:g}",
+            "none" if client.epsilon is None else wording.rounded_up(client.epsilon),
+        )
+    if len(summary.clients) > MOST_CLIENTS_SHOWN:
+        table.caption = f"and {len(summary.clients) - MOST_CLIENTS_SHOWN} more; --json lists them all"
+    return table

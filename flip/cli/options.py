@@ -1,0 +1,22 @@
+"""Options that several commands take. A run option that is left out is None, and RunConfig decides."""
+
+from functools import partial
+from typing import Annotated
+
+import typer
+
+data = partial(typer.Option, rich_help_panel="Data", show_default=False)
+model = partial(typer.Option, rich_help_panel="Model", show_default=False)
+federation = partial(typer.Option, rich_help_panel="Federation", show_default=False)
+privacy = partial(typer.Option, rich_help_panel="Privacy", show_default=False)
+training = partial(typer.Option, rich_help_panel="Training", show_default=False)
+running = partial(typer.Option, rich_help_panel="Running", show_default=False)
+
+Delta = Annotated[float | None, privacy(help="The guarantee's delta. Default 1e-6.")]
+Accountant = Annotated[str | None, privacy(help="pld (default, tightest), rdp or fsrdp.")]
+Sampler = Annotated[str | None, privacy(help="poisson or fixed. Default: fixed for fsrdp, else poisson.")]
+Adjacency = Annotated[str | None, privacy(help="add-remove (default) or replace-one.")]
+ClipNorm = Annotated[float | None, privacy(help="Bound on each example's gradient norm. Default 1.")]
+Clipping = Annotated[str | None, privacy(help="global: one norm over all trained tensors.")]
+Noise = Annotated[str | None, privacy(help="independent: fresh noise on every step.")]
+Json = Annotated[bool, running("--json", help="Print one JSON object on standard output.")]

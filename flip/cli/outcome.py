@@ -1,0 +1,60 @@
+"""What every command does around its work: notices, errors, `--json` and the exit status."""
+
+import json
+import logging
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass, field
+from typing import Any
+
+import typer
+
+from flip.errors import InputError, RunError
+
+FAILED = 1
+BAD_INPUT = 2
+
+
+@dataclass
+class Outcome:
+    """A command fills this in as it goes, so that there is something true to print however it ends."""
+
+    result: dict[str, Any] = field(default_factory=dict)
+    advice: str = ""  # follows an error
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # Looked up each time: while progress bars show, sys.stderr is a stream that prints above them.
+        prefix = "Warning: " if record.levelno == logging.WARNING else ""
+        print(prefix + self.format(record), file=sys.stderr)
+
+
+@contextmanager
+def reporting(as_json: bool) -> Iterator[Outcome]:
+    logger = logging.getLogger("flip")
+    logger.handlers, logger.propagate = [_Notices()], False
+    logger.setLevel(logging.DEBUG if os.environ.get("FLIP_DEBUG") else logging.INFO)
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, signal.default_int_handler)
+
+    outcome, status = Outcome(), 0
+    try:
+        with redirect_stdout(sys.stderr if as_json else sys.stdout):
+            yield outcome
+    except KeyboardInterrupt:
+        status = FAILED
+        outcome.result["status"] = "stopped"
+        print(f"Stopped. {outcome.advice}".strip(), file=sys.stderr)
+    except (InputError, RunError, OSError) as error:
+        status = BAD_INPUT if isinstance(error, InputError) else FAILED
+        outcome.result |= {"status": "failed", "error": str(error)}
+        logger.debug("Traceback", exc_info=True)
+        print(f"Error: {error}\n{outcome.advice}".strip(), file=sys.stderr)
+    if as_json:
+        print(json.dumps(outcome.result))
+    if status:
+        raise typer.Exit(status)

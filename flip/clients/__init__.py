@@ -1,0 +1,1 @@
+"""The client: it owns its data, its ledger and its noise."""

@@ -1,0 +1,76 @@
+"""One client's round: reserve the budget, train, record, release."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+from flip.clients.ledger import Entry, Ledger, Refusal, Reservation
+from flip.engine.examples import Examples
+from flip.engine.learner import Learner
+from flip.engine.trainer import Trainer
+from flip.wire import Introduction, Release, RoundRequest, Weights
+
+
+@dataclass(frozen=True, kw_only=True)
+class Client:
+    """It keeps nothing in memory between rounds, so clients can share one learner."""
+
+    number: int
+    examples: Examples
+    learner: Learner
+    ledger: Ledger
+    on_step: Callable[[], None] = lambda: None  # for the client's own screen
+
+    def introduce(self) -> Introduction:
+        return Introduction(client=self.number, examples=len(self.examples))
+
+    def train(self, request: RoundRequest, weights: Weights) -> Release:
+        with self.ledger.locked():
+            entry = self.ledger.read()
+            reservation = self._reservation(entry, request)
+            last = entry.last_receipt
+            if last and request.round == last.round:
+                return Release(last, self.ledger.read_update())
+            if last and request.round < last.round:
+                raise Refusal(f"it has already spent the budget of round {last.round}, and cannot go back")
+            release = self._take_steps(request, weights, reservation, last.steps if last else 0)
+            self.ledger.record(reservation, release)
+            return release
+
+    def _reservation(self, entry: Entry, request: RoundRequest) -> Reservation:
+        reservation = entry.reservation
+        if reservation is None:
+            reservation = Reservation(
+                run_id=request.run_id,
+                terms=request.terms,
+                plan=request.terms.plan(len(self.examples)),
+                data_fingerprint=self._fingerprint,
+            )
+            self.ledger.reserve(reservation)
+        if (request.run_id, request.terms) != (reservation.run_id, reservation.terms):
+            raise Refusal("the settings differ from those for which it reserved its budget")
+        if self._fingerprint != reservation.data_fingerprint:
+            raise Refusal("its data has changed since the run began")
+        return reservation
+
+    def _take_steps(
+        self, request: RoundRequest, weights: Weights, reservation: Reservation, taken: int
+    ) -> Release:
+        terms, plan = reservation.terms, reservation.plan
+        steps = terms.steps_a_round(plan.examples)
+        if taken + steps > plan.steps:
+            raise Refusal(f"its budget covers {plan.steps} steps, and another round would exceed it")
+
+        self.learner.parameters.load(weights)
+        trainer = Trainer(self.learner, self.examples, plan, request.optimizer, steps_taken=taken)
+        for _ in range(steps):
+            trainer.step()
+            self.on_step()
+        receipt = terms.receipt(plan, client=self.number, round=request.round, steps=trainer.steps_taken)
+        del trainer  # frees the optimiser's moments before the update is formed
+        trained = self.learner.parameters.snapshot()
+        return Release(receipt, {name: tensor.sub_(weights[name]) for name, tensor in trained.items()})
+
+    @cached_property
+    def _fingerprint(self) -> str:
+        return self.examples.fingerprint()

@@ -1,0 +1,168 @@
+"""The only reader and writer of run folders. A folder holds no example and no secret, so it can be shared."""
+
+import json
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from flip.config import RunConfig
+from flip.errors import InputError, RunError
+from flip.storage import DRAFT_SUFFIX, replace_text, replacing
+from flip.summary import Summary
+from flip.terms import Receipt, Record
+
+FORMAT_VERSION = 1
+
+_LOCK = ".lock"
+_CONFIG = "config.json"
+_ENVIRONMENT = "environment.json"
+_STATUS = "status.json"
+_ROUNDS = "rounds.jsonl"
+_CHECKPOINT = "checkpoint.safetensors"
+_MODEL = "model"
+_LOG = "run.log"
+
+
+class RoundRecord(Record):
+    round: int
+    metrics: dict[str, float]
+    releases: tuple[Receipt, ...]
+
+
+class RunFolder:
+    """Write only while holding `locked`. A run exists from the moment that its config.json does."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path.expanduser().absolute()
+
+    def check_vacant(self) -> None:
+        if (self.path / _CONFIG).exists():
+            raise InputError(
+                f"out is {self.path}, which already holds a run: choose another folder, or use flip resume"
+            )
+        # What a process killed before it wrote config.json leaves behind is no run.
+        harmless = {_LOCK, _CONFIG + DRAFT_SUFFIX}
+        if self.path.exists() and (
+            self.path.is_file() or {each.name for each in self.path.iterdir()} - harmless
+        ):
+            raise InputError(f"out is {self.path}, which is not an empty folder: choose another")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        lock = FileLock(self.path / _LOCK, timeout=0)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            raise RunError(f"another process is running {self.path}: wait for it, or stop it first") from None
+        except OSError as error:
+            raise InputError(
+                f"cannot write to {self.path}: {error.strerror}. Choose another folder"
+            ) from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def create(self, run_id: str, config: RunConfig) -> None:
+        self.check_vacant()
+        settings = config.model_dump(mode="json", exclude={"out", "dry_run"})
+        self._write_json(_CONFIG, {"format_version": FORMAT_VERSION, "run_id": run_id, **settings})
+
+    def read_config(self) -> tuple[str, RunConfig]:
+        if not (self.path / _CONFIG).is_file():
+            raise InputError(f"{self.path} holds no run: give a folder that flip simulate made, or start one")
+        with self._reading(_CONFIG) as path:
+            settings = json.loads(path.read_bytes())
+            if (version := settings.pop("format_version")) > FORMAT_VERSION:
+                raise RunError(f"{self.path} has format version {version}, from a newer flip: upgrade flip")
+            if not re.fullmatch("[0-9a-f]{32}", run_id := settings.pop("run_id")):  # it names a folder
+                raise ValueError("run_id is not 32 hexadecimal digits")
+            return run_id, RunConfig(**settings, out=self.path)
+
+    def write_environment(self, environment: Mapping[str, Any]) -> None:
+        """The first one stays; the log notes what a resumed run found."""
+        if (self.path / _ENVIRONMENT).exists():
+            self.log(f"resumed with {json.dumps(environment)}")
+        else:
+            self._write_json(_ENVIRONMENT, environment)
+
+    def write_summary(self, summary: Summary) -> None:
+        self._write_json(_STATUS, summary.model_dump(mode="json"))
+
+    def read_summary(self) -> Summary | None:
+        if not (self.path / _STATUS).exists():
+            return None
+        with self._reading(_STATUS) as path:
+            return Summary.model_validate_json(path.read_bytes()).changed(run=self.path)
+
+    def commit_round(self, record: RoundRecord, weights: dict[str, Tensor]) -> None:
+        """The checkpoint decides: after a crash between the two writes, `rewind` drops the line."""
+        with (self.path / _ROUNDS).open("a", encoding="utf-8") as file:
+            file.write(record.model_dump_json() + "\n")
+            file.flush()
+            os.fsync(file.fileno())
+        with replacing(self.path / _CHECKPOINT) as draft:
+            save_file(weights, draft, metadata={"round": str(record.round)})
+            self._make_shareable(draft)
+
+    def read_rounds(self) -> list[RoundRecord]:
+        if not (self.path / _ROUNDS).exists():
+            return []
+        with self._reading(_ROUNDS) as path:
+            *whole_lines, _torn = path.read_bytes().split(b"\n")
+            return [RoundRecord.model_validate_json(line) for line in whole_lines]
+
+    def rewind(self) -> tuple[list[RoundRecord], dict[str, Tensor] | None]:
+        """Go back to the last checkpoint: the rounds up to it and its weights, if there is one."""
+        finished, weights = 0, None
+        if (self.path / _CHECKPOINT).exists():
+            with self._reading(_CHECKPOINT) as path, safe_open(path, "pt") as file:
+                finished = int(file.metadata()["round"])
+                weights = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        records = self.read_rounds()
+        if len(records) not in (finished, finished + 1):
+            raise InputError(
+                f"{self.path} is damaged: {_ROUNDS} has {len(records)} rounds and {_CHECKPOINT} has {finished}. "
+                "Restore them from a copy"
+            )
+        replace_text(
+            self.path / _ROUNDS, "".join(each.model_dump_json() + "\n" for each in records[:finished])
+        )
+        return records[:finished], weights
+
+    def write_model(self, export: Callable[[Path], None]) -> None:
+        if not (self.path / _MODEL).exists():  # if it does, it is whole
+            with replacing(self.path / _MODEL) as draft:
+                export(draft)
+                self._make_shareable(*draft.iterdir())
+
+    def log(self, message: str) -> None:
+        with (self.path / _LOG).open("a", encoding="utf-8") as file:
+            file.write(f"{datetime.now(UTC):%Y-%m-%dT%H:%MZ} {message}\n")
+
+    def _write_json(self, name: str, content: Mapping[str, Any]) -> None:
+        replace_text(self.path / name, json.dumps(content, indent=2) + "\n")
+
+    def _make_shareable(self, *files: Path) -> None:
+        """safetensors writes for the owner alone, whatever the umask."""
+        for file in files:
+            shutil.copymode(self.path / _CONFIG, file)
+
+    @contextmanager
+    def _reading(self, name: str) -> Iterator[Path]:
+        try:
+            yield self.path / name
+        except (OSError, ValueError, KeyError, TypeError, AttributeError, SafetensorError) as error:
+            cause = str(error).partition("\n")[0]
+            raise InputError(f"{self.path / name} is damaged ({cause}): restore it from a copy") from None

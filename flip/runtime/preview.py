@@ -1,0 +1,129 @@
+"""All that is known of a run before a model is loaded: its data, its shards and each client's plan."""
+
+import logging
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from flip.accounting import delta_warning
+from flip.config import DEFAULT_BATCH_SIZE, DEFAULT_EPSILON, DEMO_MODEL, GLUE_MODEL, RunConfig
+from flip.engine.examples import Indices
+from flip.errors import InputError
+from flip.kernels import load_kernels
+from flip.summary import ClientSummary, Summary
+from flip.tasks.demo import load_demo
+from flip.tasks.glue import load_glue
+from flip.tasks.partitions import partition
+from flip.tasks.task import Task
+from flip.terms import Terms
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Preview:
+    config: RunConfig  # with every default filled in that does not depend on the model
+    task: Task
+    shards: list[Indices]
+    device: torch.device
+    planned: Summary  # clients calibrate for themselves; nothing here is sent to them
+
+    def unstarted(self, run: Path) -> Summary:
+        nothing = {"steps": 0, "epsilon": None if self.config.no_privacy else 0.0}
+        clients = tuple(client.model_copy(update=nothing) for client in self.planned.clients)
+        return self.planned.changed(run=run, rounds=0, clients=clients)
+
+
+def preview(config: RunConfig) -> Preview:
+    device = _device(config.device)
+    task = _load_task(config)
+    shards = partition(
+        task.train.labels,
+        kind=config.partition,
+        clients=config.clients,
+        alpha=config.dirichlet_alpha,
+        seed=config.seed,
+    )
+    sizes = [len(shard) for shard in shards]
+    model = config.model or (DEMO_MODEL if config.task == "demo" else GLUE_MODEL)
+    batch_size = config.batch_size or min(DEFAULT_BATCH_SIZE, *sizes)
+    if batch_size > min(sizes):
+        raise InputError(
+            f"batch_size is {batch_size}, but client {sizes.index(min(sizes)) + 1} has only {min(sizes)} examples: "
+            "lower batch_size, or use fewer clients"
+        )
+    private, mechanism = not config.no_privacy, config.mechanism()
+    config = config.replace(
+        model=model,
+        batch_size=batch_size,
+        sampler=mechanism.sampler,
+        epsilon=(config.epsilon or DEFAULT_EPSILON) if private else None,
+        local_epochs=None if config.local_steps else config.local_epochs or 1,
+    )
+    if private:
+        _warn_of_weak_guarantees(config, sizes)
+    planned = Summary(
+        run=None,
+        status="planned",
+        task=task.title,
+        model=model,
+        rounds=config.rounds,
+        planned_rounds=config.rounds,
+        batch_size=batch_size,
+        metrics={},
+        delta=config.delta if private else None,
+        adjacency=mechanism.adjacency if private else None,
+        accountant=mechanism.accountant if private else None,
+        sampler=mechanism.sampler if private else None,
+        backend=load_kernels(device, torch.float32).backend,
+        clients=tuple(_planned_client(config, client, size) for client, size in enumerate(sizes, start=1)),
+    )
+    return Preview(config, task, shards, device, planned)
+
+
+def with_glue_dir(config: RunConfig) -> RunConfig:
+    """Absolute and part of the configuration, so that the run resumes from any directory and shell."""
+    folder = config.glue_dir or os.environ.get("FLIP_GLUE_DIR")
+    if config.task == "demo" or not folder:
+        return config
+    return config.replace(glue_dir=Path(folder).expanduser().absolute())
+
+
+def _load_task(config: RunConfig) -> Task:
+    task = load_demo() if config.task == "demo" else load_glue(config.task, config.glue_dir)
+    return replace(
+        task,
+        train=task.train.at_most(config.max_examples, config.seed),
+        # The same rows for every seed, so that runs can be compared.
+        evaluation={
+            name: split.at_most(config.max_eval_examples, 0) for name, split in task.evaluation.items()
+        },
+    )
+
+
+def _planned_client(config: RunConfig, client: int, examples: int) -> ClientSummary:
+    terms = Terms.from_config(config, client)
+    plan = terms.plan(examples)
+    return ClientSummary.of(terms.receipt(plan, client=client, round=config.rounds, steps=plan.steps))
+
+
+def _warn_of_weak_guarantees(config: RunConfig, sizes: list[int]) -> None:
+    if warning := delta_warning(delta=config.delta, examples=max(sizes)):
+        logger.warning(warning)
+    if config.partition == "dirichlet":
+        logger.warning(
+            "Dirichlet shards depend on the labels, so their sizes reveal something that epsilon does not cover"
+        )
+
+
+def _device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    device = torch.device(name)
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise InputError(
+            f"device is {name!r}, but torch finds {torch.cuda.device_count()} CUDA devices: use cpu"
+        )
+    return device

@@ -1,0 +1,41 @@
+"""The server's model: it scores weights on the public evaluation set, and exports them."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from flip.engine.learner import BackpropLearner
+from flip.errors import RunError
+from flip.tasks.metrics import score
+from flip.tasks.models import Checkpoint
+from flip.tasks.task import Task
+from flip.wire import Weights
+
+
+class GlobalModel:
+    def __init__(
+        self, checkpoint: Checkpoint, task: Task, *, seed: int, device: torch.device, token_budget: int | None
+    ) -> None:
+        self._checkpoint = checkpoint
+        self._metrics = task.metrics
+        self._classifier = checkpoint.classifier(task.label_names, seed)
+        self.learner = BackpropLearner(self._classifier, device, token_budget)
+        self.evaluation = {suffix: checkpoint.tokenize(split) for suffix, split in task.evaluation.items()}
+
+    def evaluate(self, weights: Weights) -> dict[str, float]:
+        self.learner.parameters.load(weights)
+        metrics = {}
+        for suffix, examples in self.evaluation.items():
+            logits = self.learner.predict(examples)
+            if not np.isfinite(logits).all():
+                raise RunError(
+                    "training diverged, and the model's outputs are not finite: lower learning_rate"
+                )
+            metrics |= {
+                name + suffix: value for name, value in score(self._metrics, logits, examples.labels).items()
+            }
+        return metrics
+
+    def export(self, weights: Weights, folder: Path) -> None:
+        self._checkpoint.export(self._classifier, weights, folder)

@@ -1,0 +1,91 @@
+"""What the server asks of a client for a whole run, and what the client says that it has spent."""
+
+import math
+from fractions import Fraction
+from typing import Self
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from flip.accounting import calibrate, epsilon_spent
+from flip.config import RunConfig
+from flip.mechanism import BaselinePlan, Budget, Mechanism, Plan, PrivacyPlan, Schedule
+
+
+class Record(BaseModel):
+    """Plain data that is sent or stored as JSON."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class Privacy(Record):
+    """The server names a budget. It has no way to name a noise scale, a key or a seed."""
+
+    budget: Budget
+    mechanism: Mechanism
+    clip_norm: float
+
+
+class NoPrivacy(Record):
+    seed: int
+
+
+class Receipt(Record):
+    """All that leaves a client beside its update. Every number follows from the terms and the declared size."""
+
+    client: int
+    round: int
+    plan: Plan
+    steps: int  # taken so far, over all rounds
+    epsilon: float | None  # spent so far; None without privacy
+    delta: float | None
+
+
+class Terms(Record):
+    rounds: int = Field(ge=1)
+    local_epochs: float = Field(gt=0)
+    local_steps: int | None = Field(ge=1)  # takes the place of local_epochs
+    batch_size: int = Field(ge=1)
+    privacy: Privacy | NoPrivacy
+
+    @classmethod
+    def from_config(cls, config: RunConfig, client: int) -> Self:
+        """The terms for one client, from a configuration whose batch size is filled in."""
+        if config.batch_size is None:
+            raise ValueError("the batch size is not filled in")
+        return cls(
+            rounds=config.rounds,
+            local_epochs=config.local_epochs or 1,
+            local_steps=config.local_steps,
+            batch_size=config.batch_size,
+            privacy=NoPrivacy(seed=config.seed * config.clients + client)
+            if config.no_privacy
+            else Privacy(
+                budget=config.budget(client), mechanism=config.mechanism(), clip_norm=config.clip_norm
+            ),
+        )
+
+    def steps_a_round(self, examples: int) -> int:
+        # As a decimal fraction, so that 1.1 epochs of 100 steps are 110 steps and not 111.
+        return self.local_steps or math.ceil(Fraction(str(self.local_epochs)) * examples / self.batch_size)
+
+    def plan(self, examples: int) -> Plan:
+        """For every round: being left out of some earns no amplification against the server that chooses."""
+        steps = self.rounds * self.steps_a_round(examples)
+        if isinstance(self.privacy, NoPrivacy):
+            return BaselinePlan(
+                examples=examples, batch_size=self.batch_size, steps=steps, seed=self.privacy.seed
+            )
+        return calibrate(
+            budget=self.privacy.budget,
+            mechanism=self.privacy.mechanism,
+            schedule=Schedule(examples=examples, batch_size=self.batch_size, steps=steps),
+            clip_norm=self.privacy.clip_norm,
+        )
+
+    def receipt(self, plan: Plan, *, client: int, round: int, steps: int) -> Receipt:
+        epsilon = delta = None
+        if isinstance(plan, PrivacyPlan) and isinstance(self.privacy, Privacy):
+            delta = self.privacy.budget.delta
+            # The whole plan's bound holds for a part of it too, and a numerical accountant need not be monotone.
+            epsilon = min(epsilon_spent(plan, steps=count, delta=delta) for count in (steps, plan.steps))
+        return Receipt(client=client, round=round, plan=plan, steps=steps, epsilon=epsilon, delta=delta)
