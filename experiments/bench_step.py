@@ -23,9 +23,7 @@ import numpy as np
 import torch
 from transformers import AutoTokenizer, BertConfig, BertForSequenceClassification
 
-sys.path.insert(
-    0, str(Path(__file__).parents[1])
-)  # so that it runs from a checkout where flip is not installed
+sys.path.insert(0, str(Path(__file__).parents[1]))  # so that it runs from a checkout where flip is not installed
 
 from experiments.contenders import Step, flip_step, opacus_step, stock_step
 from flip.engine.examples import Examples
@@ -61,17 +59,13 @@ def short_sentences(count: int, glue_dir: Path | None) -> Examples:
     rows = (glue_dir / "SST-2" / "train.tsv").read_text(encoding="utf-8").splitlines()[1:]
     texts, labels = zip(*(rows[i].split("\t") for i in generator.permutation(len(rows))[:count]), strict=True)
     encoded = AutoTokenizer.from_pretrained("google/bert_uncased_L-2_H-128_A-2")(list(texts))
-    return Examples.from_lists(
-        encoded["input_ids"], encoded["token_type_ids"], np.array(labels).astype(np.int64)
-    )
+    return Examples.from_lists(encoded["input_ids"], encoded["token_type_ids"], np.array(labels).astype(np.int64))
 
 
 def random_text(lengths: list[int]) -> Examples:
     generator = np.random.default_rng(0)
     tokens = [generator.integers(1000, 30000, length).tolist() for length in lengths]
-    return Examples.from_lists(
-        tokens, [[0] * length for length in lengths], generator.integers(2, size=len(lengths))
-    )
+    return Examples.from_lists(tokens, [[0] * length for length in lengths], generator.integers(2, size=len(lengths)))
 
 
 def build(contender: str, size: Size, batch: Examples, device: torch.device) -> Step:
@@ -105,9 +99,7 @@ def fastest_budget(step: Step, batch: Examples, device: torch.device) -> int:
     return min(budgets, key=lambda budget: min(timed(step, budget, device)[0] for _ in range(2)))
 
 
-def peak_megabytes(
-    contender: str, size: Size, batch: Examples, budget: int | None, device: torch.device
-) -> float:
+def peak_megabytes(contender: str, size: Size, batch: Examples, budget: int | None, device: torch.device) -> float:
     """Runs in a fresh process: the growth of its memory from after the imports to the peak of three steps."""
 
     def resident(field: str) -> float:
@@ -124,15 +116,12 @@ def compare(size: Size, batch: Examples, device: torch.device, repeats: int) -> 
     names = [name for name in CONTENDERS if "Opacus" not in name or find_spec("opacus")]
     steps = {name: build(name, size, batch, device) for name in names}
     budgets = {name: fastest_budget(steps[name], batch, device) for name in names if name.endswith("sorted")}
-    turns = [
-        {name: timed(steps[name], budgets.get(name), device) for name in names} for _ in range(1 + repeats)
-    ][1:]
+    turns = [{name: timed(steps[name], budgets.get(name), device) for name in names} for _ in range(1 + repeats)][1:]
     steps.clear()
 
     with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
         peaks = {
-            name: pool.submit(peak_megabytes, name, size, batch, budgets.get(name), device).result()
-            for name in names
+            name: pool.submit(peak_megabytes, name, size, batch, budgets.get(name), device).result() for name in names
         }
 
     print("| Step | ms | CPU ms | flip's time / this (range) | Speed-up | Peak MB | flip's peak / this |")
@@ -150,9 +139,7 @@ def compare(size: Size, batch: Examples, device: torch.device, repeats: int) -> 
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--glue-dir", type=Path, default=os.environ.get("FLIP_GLUE_DIR"))
     parser.add_argument("--models", nargs="+", choices=list(MODELS), default=list(MODELS))
     parser.add_argument("--texts", nargs="+", choices=["short", "long"], default=["short", "long"])

@@ -51,9 +51,7 @@ def stock_step(model: Any, batch: Examples, device: torch.device) -> Step:
     return step
 
 
-def opacus_step(
-    model: Any, batch: Examples, device: torch.device, noise_multiplier: float = NOISE_MULTIPLIER
-) -> Step:
+def opacus_step(model: Any, batch: Examples, device: torch.device, noise_multiplier: float = NOISE_MULTIPLIER) -> Step:
     from opacus.grad_sample import GradSampleModuleFastGradientClipping
     from opacus.optimizers import DPOptimizerFastGradientClipping
     from opacus.utils.fast_gradient_clipping_utils import DPLossFastGradientClipping

@@ -36,8 +36,7 @@ class Poisson:
         _check_analysis(self.accountant, self.adjacency)
         if self.accountant == "fsrdp":
             raise InputError(
-                "accountant 'fsrdp' does not cover sampler 'poisson': "
-                "use sampler 'fixed', or accountant 'pld' or 'rdp'"
+                "accountant 'fsrdp' does not cover sampler 'poisson': use sampler 'fixed', or accountant 'pld' or 'rdp'"
             )
 
 
@@ -80,9 +79,7 @@ class Schedule:
                 f"batch_size is {self.batch_size}: it must be from 1 to the client's {self.examples} examples"
             )
         if not 1 <= self.steps <= MAX_STEPS:
-            raise InputError(
-                f"steps is {self.steps}: a client can take from 1 to {MAX_STEPS:,} steps in a run"
-            )
+            raise InputError(f"steps is {self.steps}: a client can take from 1 to {MAX_STEPS:,} steps in a run")
 
     @property
     def sample_rate(self) -> float:

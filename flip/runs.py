@@ -52,9 +52,7 @@ class RunFolder:
             )
         # What a process killed before it wrote config.json leaves behind is no run.
         harmless = {_LOCK, _CONFIG + DRAFT_SUFFIX}
-        if self.path.exists() and (
-            self.path.is_file() or {each.name for each in self.path.iterdir()} - harmless
-        ):
+        if self.path.exists() and (self.path.is_file() or {each.name for each in self.path.iterdir()} - harmless):
             raise InputError(f"out is {self.path}, which is not an empty folder: choose another")
 
     @contextmanager
@@ -66,9 +64,7 @@ class RunFolder:
         except Timeout:
             raise RunError(f"another process is running {self.path}: wait for it, or stop it first") from None
         except OSError as error:
-            raise InputError(
-                f"cannot write to {self.path}: {error.strerror}. Choose another folder"
-            ) from None
+            raise InputError(f"cannot write to {self.path}: {error.strerror}. Choose another folder") from None
         try:
             yield
         finally:
@@ -136,9 +132,7 @@ class RunFolder:
                 f"{self.path} is damaged: {_ROUNDS} has {len(records)} rounds and {_CHECKPOINT} has {finished}. "
                 "Restore them from a copy"
             )
-        replace_text(
-            self.path / _ROUNDS, "".join(each.model_dump_json() + "\n" for each in records[:finished])
-        )
+        replace_text(self.path / _ROUNDS, "".join(each.model_dump_json() + "\n" for each in records[:finished]))
         return records[:finished], weights
 
     def write_model(self, export: Callable[[Path], None]) -> None:

@@ -66,7 +66,5 @@ class Summary(BaseModel):
         return self.model_copy(update=changes)
 
     def with_receipt(self, receipt: Receipt) -> Self:
-        clients = (
-            ClientSummary.of(receipt) if each.client == receipt.client else each for each in self.clients
-        )
+        clients = (ClientSummary.of(receipt) if each.client == receipt.client else each for each in self.clients)
         return self.changed(clients=tuple(clients))

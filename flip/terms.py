@@ -59,9 +59,7 @@ class Terms(Record):
             batch_size=config.batch_size,
             privacy=NoPrivacy(seed=config.seed * config.clients + client)
             if config.no_privacy
-            else Privacy(
-                budget=config.budget(client), mechanism=config.mechanism(), clip_norm=config.clip_norm
-            ),
+            else Privacy(budget=config.budget(client), mechanism=config.mechanism(), clip_norm=config.clip_norm),
         )
 
     def steps_a_round(self, examples: int) -> int:
@@ -72,9 +70,7 @@ class Terms(Record):
         """For every round: being left out of some earns no amplification against the server that chooses."""
         steps = self.rounds * self.steps_a_round(examples)
         if isinstance(self.privacy, NoPrivacy):
-            return BaselinePlan(
-                examples=examples, batch_size=self.batch_size, steps=steps, seed=self.privacy.seed
-            )
+            return BaselinePlan(examples=examples, batch_size=self.batch_size, steps=steps, seed=self.privacy.seed)
         return calibrate(
             budget=self.privacy.budget,
             mechanism=self.privacy.mechanism,

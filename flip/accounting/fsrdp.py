@@ -55,9 +55,7 @@ class _Series:
         self._q = q
         self._log_m = log_m = _log_central_moments(sigma, math.ceil(highest_order) + TAYLOR_ORDER + 1)
         # W_k bounds the absolute moment: for odd k, by Cauchy-Schwarz from its even neighbours.
-        self._log_w = [
-            (log_m[k - 1] + log_m[k + 1]) / 2 if k % 2 else log_m[k] for k in range(len(log_m) - 1)
-        ]
+        self._log_w = [(log_m[k - 1] + log_m[k + 1]) / 2 if k % 2 else log_m[k] for k in range(len(log_m) - 1)]
 
     def add_remove(self, alpha: float) -> list[Term]:
         m = TAYLOR_ORDER

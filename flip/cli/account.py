@@ -55,9 +55,7 @@ def account(
             )
         spent, worst_case = epsilon_spent(plan, steps=steps, delta=config.delta), advantage(plan)
         if not math.isfinite(spent):
-            raise InputError(
-                f"noise_multiplier is {noise_multiplier}: that proves no finite epsilon, so raise it"
-            )
+            raise InputError(f"noise_multiplier is {noise_multiplier}: that proves no finite epsilon, so raise it")
         if warning := delta_warning(delta=config.delta, examples=examples):
             logger.warning(warning)
 
@@ -73,7 +71,5 @@ def account(
         if not as_json:
             print(f"Noise multiplier  {plan.noise_multiplier!r}")
             print(f"Guarantee         {wording.guarantee(spent, config.delta, mechanism.adjacency)}")
-            print(
-                f"Accounting        {mechanism.accountant} accountant, {mechanism.sampler} sampler, {steps} steps"
-            )
+            print(f"Accounting        {mechanism.accountant} accountant, {mechanism.sampler} sampler, {steps} steps")
             print(f"Advantage         {wording.rounded_up(worst_case)} at most, for a membership attacker")

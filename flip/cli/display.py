@@ -52,9 +52,7 @@ class Display(Observer):
         if summary.epsilon is None:
             print("Privacy  NONE: this is the baseline, and no example is protected")
         else:
-            print(
-                f"Privacy  {wording.guarantee(summary.epsilon, summary.delta, summary.adjacency)}, ", end=""
-            )
+            print(f"Privacy  {wording.guarantee(summary.epsilon, summary.delta, summary.adjacency)}, ", end="")
             print(f"{summary.accountant} accountant, {summary.sampler} sampler")
         Console().print(_clients_table(summary))
 
@@ -97,9 +95,7 @@ class Display(Observer):
         if summary.epsilon is None:
             print("Privacy  NONE")
         else:
-            print(
-                f"Privacy  {wording.guarantee(summary.epsilon, summary.delta, summary.adjacency)} for every example"
-            )
+            print(f"Privacy  {wording.guarantee(summary.epsilon, summary.delta, summary.adjacency)} for every example")
         print(f"Model    {summary.run / 'model'}")
 
     def _remember(self, summary: Summary) -> None:
@@ -111,9 +107,7 @@ class Display(Observer):
         done = min(1.0, self._steps_done / max(1, self._steps))
         trust = self._steps_done / (self._steps_done + 5)
         observed = (time.monotonic() - self._started) / done if done else 0.0
-        return (
-            f"about {wording.duration((trust * observed + (1 - trust) * self._estimate) * (1 - done))} left"
-        )
+        return f"about {wording.duration((trust * observed + (1 - trust) * self._estimate) * (1 - done))} left"
 
 
 def _metrics(summary: Summary) -> str:

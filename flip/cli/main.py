@@ -8,9 +8,7 @@ import flip
 from flip.cli.account import account
 from flip.cli.simulate import resume, simulate
 
-app = typer.Typer(
-    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="rich"
-)
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="rich")
 app.command(epilog="Example: flip simulate --task sst2 --clients 4 --epsilon 6 --batch-size 550")(simulate)
 app.command(epilog="Example: flip resume runs/first")(resume)
 app.command(epilog="Example: flip account --examples 16837 --batch-size 550 --steps 155 --epsilon 6")(account)
@@ -24,9 +22,7 @@ def _print_version(asked: bool) -> None:
 
 @app.callback(epilog="Example: flip simulate")
 def overview(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Show the version.")
-    ] = False,
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
 ) -> None:
     """Fine-tune one model across organisations, with differential privacy for every example."""
 

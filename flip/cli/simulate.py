@@ -34,9 +34,7 @@ def simulate(
     partition: Annotated[
         str | None, federation(help="iid (default), linear, square, exponential or dirichlet.")
     ] = None,
-    dirichlet_alpha: Annotated[
-        float | None, federation(help="Smaller skews labels more. Default 0.5.")
-    ] = None,
+    dirichlet_alpha: Annotated[float | None, federation(help="Smaller skews labels more. Default 0.5.")] = None,
     rounds: Annotated[int | None, federation(help="Default 5.")] = None,
     local_epochs: Annotated[float | None, federation(help="A client's work in a round. Default 1.")] = None,
     local_steps: Annotated[int | None, federation(help="The same in steps, in place of epochs.")] = None,
@@ -45,41 +43,29 @@ def simulate(
         str | None, privacy(help="For the whole run: one value, or one per client with commas. Default 6.")
     ] = None,
     delta: options.Delta = None,
-    batch_size: Annotated[
-        int | None, privacy(help="Default 256, or the smallest client's size if less.")
-    ] = None,
+    batch_size: Annotated[int | None, privacy(help="Default 256, or the smallest client's size if less.")] = None,
     clip_norm: options.ClipNorm = None,
     accountant: options.Accountant = None,
     sampler: options.Sampler = None,
     adjacency: options.Adjacency = None,
     clipping: options.Clipping = None,
     noise: options.Noise = None,
-    no_privacy: Annotated[
-        bool | None, privacy("--no-privacy", help="The baseline: no clipping or noise.")
-    ] = None,
+    no_privacy: Annotated[bool | None, privacy("--no-privacy", help="The baseline: no clipping or noise.")] = None,
     learner: Annotated[str | None, training(help="backprop.")] = None,
     optimizer: Annotated[str | None, training(help="adam (default) or sgd.")] = None,
     learning_rate: Annotated[float | None, training(help="Default: by optimiser and model width.")] = None,
     momentum: Annotated[float | None, training(help="Default 0.9 for adam, 0 for sgd.")] = None,
     weight_decay: Annotated[float | None, training(help="Decoupled. Default 0.")] = None,
     out: Annotated[Path | None, running(help="A new run folder. Default: one under runs/.")] = None,
-    seed: Annotated[
-        int | None, running(help="Fixes partitions and new weights, never noise. Default 0.")
-    ] = None,
+    seed: Annotated[int | None, running(help="Fixes partitions and new weights, never noise. Default 0.")] = None,
     device: Annotated[str | None, running(help="auto (default), cpu, cuda or cuda:N.")] = None,
     token_budget: Annotated[int | None, running(help="Tokens in a micro-batch; lower saves memory.")] = None,
     engine: Annotated[str | None, running(help="local: all clients in this process.")] = None,
-    dry_run: Annotated[
-        bool | None, running("--dry-run", help="Show each client's plan; train nothing.")
-    ] = None,
+    dry_run: Annotated[bool | None, running("--dry-run", help="Show each client's plan; train nothing.")] = None,
     as_json: options.Json = False,
 ) -> None:
     """Run a private federation on this machine."""
-    flags = {
-        name: value
-        for name, value in locals().items()
-        if value is not None and name not in ("file", "as_json")
-    }
+    flags = {name: value for name, value in locals().items() if value is not None and name not in ("file", "as_json")}
     with reporting(as_json) as outcome:
         config = flip.RunConfig.from_file(file, **flags) if file else flip.RunConfig(**flags)
 

@@ -53,9 +53,7 @@ class Client:
             raise Refusal("its data has changed since the run began")
         return reservation
 
-    def _take_steps(
-        self, request: RoundRequest, weights: Weights, reservation: Reservation, taken: int
-    ) -> Release:
+    def _take_steps(self, request: RoundRequest, weights: Weights, reservation: Reservation, taken: int) -> Release:
         terms, plan = reservation.terms, reservation.plan
         steps = terms.steps_a_round(plan.examples)
         if taken + steps > plan.steps:

@@ -77,9 +77,7 @@ class BackpropLearner:
         """The logits, in the order of the examples."""
         groups = list(micro_batches(examples, self.token_budget))
         with torch.no_grad():
-            logits = [
-                self.encoder(PackedBatch(examples.select(group), self._device), Tape()) for group in groups
-            ]
+            logits = [self.encoder(PackedBatch(examples.select(group), self._device), Tape()) for group in groups]
         return np.asarray(torch.cat(logits).cpu(), dtype=np.float32)[np.argsort(np.concatenate(groups))]
 
 

@@ -61,8 +61,6 @@ def _check_each_is_used_once(model: nn.Module, order: Sequence[Tensor]) -> None:
     seen: dict[int, str] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         if id(parameter) not in covered:
-            raise InputError(
-                f"model has a tensor with no per-example norm rule, {name}: choose another model"
-            )
+            raise InputError(f"model has a tensor with no per-example norm rule, {name}: choose another model")
         if (first := seen.setdefault(id(parameter), name)) != name:
             raise InputError(f"model ties {name} to {first}, which flip cannot clip: choose another model")

@@ -117,9 +117,7 @@ class EmbeddingGradients:
     kernels: Kernels
 
     def add_squared_norms(self, totals: Tensor) -> None:
-        totals += self.kernels.embedding_norms(
-            self.ids, self.output_grads, self.rows.offsets, self.layer.padding_id
-        )
+        totals += self.kernels.embedding_norms(self.ids, self.output_grads, self.rows.offsets, self.layer.padding_id)
 
     def accumulate(self, factors: Tensor) -> None:
         add_embedding_rows(self.layer, self.ids, self.output_grads * factors[self.rows.owners, None])

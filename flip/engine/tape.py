@@ -52,9 +52,7 @@ _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
 
 
 def _watch(outputs: Tensor, report: Callable[..., None], *kept: Tensor) -> Tensor:
-    watched: Tensor = _Watch.apply(
-        outputs, _ANCHOR, report, [tensor.detach().contiguous() for tensor in kept]
-    )
+    watched: Tensor = _Watch.apply(outputs, _ANCHOR, report, [tensor.detach().contiguous() for tensor in kept])
     return watched
 
 
@@ -62,9 +60,7 @@ class _Watch(torch.autograd.Function):
     """The identity. Unlike a hook, it lets go of the tensors that it keeps as soon as it has reported them."""
 
     @staticmethod
-    def forward(
-        ctx: Any, outputs: Tensor, anchor: Tensor, report: Callable[..., None], kept: list[Tensor]
-    ) -> Tensor:
+    def forward(ctx: Any, outputs: Tensor, anchor: Tensor, report: Callable[..., None], kept: list[Tensor]) -> Tensor:
         ctx.report = report
         ctx.save_for_backward(*kept)
         return outputs.view_as(outputs)

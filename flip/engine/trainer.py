@@ -48,9 +48,7 @@ class Trainer:
                 # A new key for every step: no counter to keep, so no crash or retry can repeat a draw.
                 noise = Noise(std=plan.noise_std, key=secrets.token_bytes(32))
             else:
-                self._learner.add_gradients(
-                    self._examples.select(draw_baseline_batch(plan, self.steps_taken))
-                )
+                self._learner.add_gradients(self._examples.select(draw_baseline_batch(plan, self.steps_taken)))
                 noise = None
             self._optimizer.step(batch_size=plan.batch_size, noise=noise)
         except BaseException:

@@ -23,16 +23,12 @@ def estimate_seconds(
     zeros = [[0] * length] * count
     probe = Examples.from_lists(zeros, zeros, np.zeros(count, like.labels.dtype))
     device = learner.parameters.values.device
-    a_token = _seconds(lambda: learner.add_clipped_gradients(probe, clip_norm=1.0), device) / len(
-        probe.tokens
-    )
+    a_token = _seconds(lambda: learner.add_clipped_gradients(probe, clip_norm=1.0), device) / len(probe.tokens)
     learner.parameters.gradient.zero_()
 
     weights, gradient, *moments = learner.parameters.values.new_ones(4, _UPDATED_VALUES)
     still, noise = Update(gradient_scale=1, weight_scale=1, step_size=0), Noise(std=1, key=bytes(32))
-    a_value = _seconds(
-        lambda: learner.kernels.update(weights, gradient, moments, still, noise), device
-    ) / len(weights)
+    a_value = _seconds(lambda: learner.kernels.update(weights, gradient, moments, still, noise), device) / len(weights)
 
     a_step = batch_size * like.lengths.mean() * a_token + len(learner.parameters.values) * a_value
     return float(steps * a_step + evaluated_tokens * a_token * _FORWARD_SHARE)

@@ -100,9 +100,7 @@ class LocalFederation:
     def _steps_left(self, summary: Summary) -> int:
         rounds = self.config.rounds
         a_round = {client.client: client.planned_steps // rounds for client in self._preview.planned.clients}
-        in_all = sum(
-            a_round[client] for round in range(1, rounds + 1) for client in chosen_clients(self.config, round)
-        )
+        in_all = sum(a_round[client] for round in range(1, rounds + 1) for client in chosen_clients(self.config, round))
         return max(0, in_all - sum(client.steps for client in summary.clients))
 
     def _environment(self) -> dict[str, Any]:

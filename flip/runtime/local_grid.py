@@ -59,9 +59,7 @@ class LocalGrid(Grid):
     def pull_messages(self, message_ids: Iterable[str]) -> Iterator[Message]:
         return (self._deliver(self._waiting.pop(message_id)) for message_id in message_ids)
 
-    def send_and_receive(
-        self, messages: Iterable[Message], *, timeout: float | None = None
-    ) -> Iterator[Message]:
+    def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> Iterator[Message]:
         return self.pull_messages(self.push_messages(messages))
 
     def _deliver(self, message: Message) -> Message:

@@ -97,9 +97,7 @@ def _load_task(config: RunConfig) -> Task:
         task,
         train=task.train.at_most(config.max_examples, config.seed),
         # The same rows for every seed, so that runs can be compared.
-        evaluation={
-            name: split.at_most(config.max_eval_examples, 0) for name, split in task.evaluation.items()
-        },
+        evaluation={name: split.at_most(config.max_eval_examples, 0) for name, split in task.evaluation.items()},
     )
 
 
@@ -123,7 +121,5 @@ def _device(name: str) -> torch.device:
         name = "cuda" if torch.cuda.is_available() else "cpu"
     device = torch.device(name)
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise InputError(
-            f"device is {name!r}, but torch finds {torch.cuda.device_count()} CUDA devices: use cpu"
-        )
+        raise InputError(f"device is {name!r}, but torch finds {torch.cuda.device_count()} CUDA devices: use cpu")
     return device

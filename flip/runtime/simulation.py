@@ -26,9 +26,7 @@ def simulate(config: RunConfig, *, observer: Observer | None = None) -> Summary:
     """
     observer = observer or Observer()
     run_id = secrets.token_hex(16)
-    folder = RunFolder(
-        config.out or Path("runs") / f"{datetime.now():%Y%m%d-%H%M%S}-{config.task}-{run_id[:4]}"
-    )
+    folder = RunFolder(config.out or Path("runs") / f"{datetime.now():%Y%m%d-%H%M%S}-{config.task}-{run_id[:4]}")
     if not config.dry_run:
         folder.check_vacant()
     planned = preview(with_glue_dir(config))
@@ -42,9 +40,7 @@ def simulate(config: RunConfig, *, observer: Observer | None = None) -> Summary:
             for ledger in _ledgers(run_id, config.clients):
                 ledger.create()
         except OSError as error:
-            raise RunError(
-                f"cannot keep ledgers in {state_home()}: {error.strerror}. Set FLIP_STATE_DIR"
-            ) from error
+            raise RunError(f"cannot keep ledgers in {state_home()}: {error.strerror}. Set FLIP_STATE_DIR") from error
         folder.create(run_id, federation.config)
         return _finish(federation, run_id, folder, observer)
 
@@ -82,6 +78,4 @@ def _ledger_folder(run_id: str) -> Path:
 
 
 def _ledgers(run_id: str, clients: int) -> list[Ledger]:
-    return [
-        Ledger(_ledger_folder(run_id) / f"client-{client}.safetensors") for client in range(1, clients + 1)
-    ]
+    return [Ledger(_ledger_folder(run_id) / f"client-{client}.safetensors") for client in range(1, clients + 1)]

@@ -28,7 +28,4 @@ class FederatedAverage:
 
     def result(self) -> Weights:
         """The weights, moved by the mean of the updates weighted by declared size."""
-        return {
-            name: self._weights[name].add(total, alpha=1 / self._examples)
-            for name, total in self._sums.items()
-        }
+        return {name: self._weights[name].add(total, alpha=1 / self._examples) for name, total in self._sums.items()}

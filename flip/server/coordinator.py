@@ -58,9 +58,7 @@ class Coordinator:
         finished, checkpoint = self.folder.rewind()
         weights = checkpoint or self.model.learner.parameters.snapshot()
         metrics = finished[-1].metrics if finished else {}
-        self._publish(
-            self.summary.changed(status="running", error=None, rounds=len(finished), metrics=metrics)
-        )
+        self._publish(self.summary.changed(status="running", error=None, rounds=len(finished), metrics=metrics))
 
         members = self._meet(grid)
         for round in range(len(finished) + 1, self.config.rounds + 1):
@@ -78,13 +76,9 @@ class Coordinator:
         """Who is behind each node."""
         names = {node: f"node {node}" for node in grid.get_node_ids()}
         questions = [Message(RecordDict(), node, MessageType.QUERY) for node in names]
-        members = {
-            node: wire.decode(Introduction, answer) for node, answer in _answers(grid, questions, names)
-        }
+        members = {node: wire.decode(Introduction, answer) for node, answer in _answers(grid, questions, names)}
         if sorted(member.client for member in members.values()) != list(range(1, self.config.clients + 1)):
-            raise RunError(
-                f"the run needs clients 1 to {self.config.clients}, each once, but others answered"
-            )
+            raise RunError(f"the run needs clients 1 to {self.config.clients}, each once, but others answered")
         return members
 
     def _train(
@@ -92,9 +86,7 @@ class Coordinator:
     ) -> tuple[Weights, tuple[Receipt, ...]]:
         chosen = set(chosen_clients(self.config, round))
         names = {
-            node: f"round {round}, client {each.client}"
-            for node, each in members.items()
-            if each.client in chosen
+            node: f"round {round}, client {each.client}" for node, each in members.items() if each.client in chosen
         }
         tensors = wire.encode_tensors(weights)
         requests = [
@@ -130,9 +122,7 @@ class Coordinator:
         self.on_change(self.summary)
 
 
-def _answers(
-    grid: Grid, messages: Iterable[Message], names: dict[int, str]
-) -> Iterator[tuple[int, RecordDict]]:
+def _answers(grid: Grid, messages: Iterable[Message], names: dict[int, str]) -> Iterator[tuple[int, RecordDict]]:
     """Each node's answer as it arrives. Flower passes over errors and silence; here either one fails the run."""
     waiting = dict(names)
     for reply in grid.send_and_receive(messages):

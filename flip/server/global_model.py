@@ -29,12 +29,8 @@ class GlobalModel:
         for suffix, examples in self.evaluation.items():
             logits = self.learner.predict(examples)
             if not np.isfinite(logits).all():
-                raise RunError(
-                    "training diverged, and the model's outputs are not finite: lower learning_rate"
-                )
-            metrics |= {
-                name + suffix: value for name, value in score(self._metrics, logits, examples.labels).items()
-            }
+                raise RunError("training diverged, and the model's outputs are not finite: lower learning_rate")
+            metrics |= {name + suffix: value for name, value in score(self._metrics, logits, examples.labels).items()}
         return metrics
 
     def export(self, weights: Weights, folder: Path) -> None:

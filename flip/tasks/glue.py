@@ -77,9 +77,7 @@ def load_glue(name: str, glue_dir: Path | None) -> Task:
         label_names=layout.label_names,
         metrics=layout.metrics,
         train=splits[0],
-        evaluation={
-            suffix: split for (suffix, _), split in zip(layout.evaluation_sets, splits[1:], strict=True)
-        },
+        evaluation={suffix: split for (suffix, _), split in zip(layout.evaluation_sets, splits[1:], strict=True)},
     )
 
 
@@ -95,12 +93,8 @@ def _read_hub(name: str, layout: _Layout, splits: list[str]) -> list[Split]:
         failure=f"task {name!r} is not cached and could not be downloaded",
         remedy="Offline, give --glue-dir a folder of GLUE files",
     )
-    tables = (
-        datasets.Dataset.from_parquet(sorted(map(str, folder.glob(each)))).to_dict() for each in patterns
-    )
-    return [
-        _split([table[column] for column in layout.hub_columns], table["label"], layout) for table in tables
-    ]
+    tables = (datasets.Dataset.from_parquet(sorted(map(str, folder.glob(each)))).to_dict() for each in patterns)
+    return [_split([table[column] for column in layout.hub_columns], table["label"], layout) for table in tables]
 
 
 def _read_file(path: Path, layout: _Layout) -> Split:

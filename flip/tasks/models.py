@@ -53,14 +53,10 @@ class Checkpoint:
         config = self._config
         # Given no vocabulary file, transformers makes a tokenizer that reads every word as unknown.
         if not len(self._tokenizer.all_special_ids) < len(self._tokenizer) <= config.vocab_size:
-            raise InputError(
-                f"model {self._name!r} has no tokenizer that fits it: save its tokenizer beside it"
-            )
+            raise InputError(f"model {self._name!r} has no tokenizer that fits it: save its tokenizer beside it")
         reserved = config.pad_token_id + 1 if "roberta" in config.model_type else 0
         if self._max_length > (limit := config.max_position_embeddings - reserved):
-            raise InputError(
-                f"max_length is {self._max_length}: model {self._name!r} takes at most {limit} tokens"
-            )
+            raise InputError(f"max_length is {self._max_length}: model {self._name!r} takes at most {limit} tokens")
 
     def tokenize(self, split: Split) -> Examples:
         """Each example's tokens depend on its own text alone."""
@@ -96,9 +92,7 @@ class Checkpoint:
             )
         new = [*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])]
         if lost := sorted(name for name in new if not any(head in name for head in _HEAD_NAMES)):
-            raise InputError(
-                f"model {self._name!r} has no weights that fit {lost[0]}: choose a whole checkpoint"
-            )
+            raise InputError(f"model {self._name!r} has no weights that fit {lost[0]}: choose a whole checkpoint")
         return model.eval()
 
     def export(self, model: Any, weights: dict[str, torch.Tensor], folder: Path) -> None:
@@ -117,9 +111,7 @@ class Checkpoint:
             raise
         except Exception as error:  # each file's parser has errors of its own
             cause = str(error).partition("\n")[0]
-            raise InputError(
-                f"model {self._name!r} cannot be read as a transformers checkpoint: {cause}"
-            ) from error
+            raise InputError(f"model {self._name!r} cannot be read as a transformers checkpoint: {cause}") from error
 
 
 def _download(name: str) -> Path:

@@ -13,9 +13,7 @@ DIRICHLET_MIN_EXAMPLES = 10
 DIRICHLET_TRIES = 100
 
 
-def partition(
-    labels: NDArray[Any], *, kind: Partition, clients: int, alpha: float, seed: int
-) -> list[Indices]:
+def partition(labels: NDArray[Any], *, kind: Partition, clients: int, alpha: float, seed: int) -> list[Indices]:
     """Shuffled first. Only `dirichlet` reads the labels."""
     generator = np.random.default_rng(seed)
     order = generator.permutation(len(labels))
@@ -45,15 +43,11 @@ def _skew_labels(
 ) -> list[Indices]:
     """Each class is shared out by its own Dirichlet draw; a smaller alpha gives more skew."""
     if labels.dtype.kind == "f":
-        raise InputError(
-            "partition 'dirichlet' needs classes, and this task has scores: choose another partition"
-        )
+        raise InputError("partition 'dirichlet' needs classes, and this task has scores: choose another partition")
     classes = [order[labels[order] == label] for label in np.unique(labels)]
     for _ in range(DIRICHLET_TRIES):
         pieces = [
-            np.split(
-                members, (generator.dirichlet([alpha] * clients).cumsum()[:-1] * len(members)).astype(int)
-            )
+            np.split(members, (generator.dirichlet([alpha] * clients).cumsum()[:-1] * len(members)).astype(int))
             for members in classes
         ]
         shards = [np.concatenate(own) for own in zip(*pieces, strict=True)]

@@ -31,9 +31,7 @@ def clipped_sum(learner, examples, clip_norm):
 
 def loop_over_stock_model(model, examples):
     """The clipped sum in float64, and a clip norm that clips half of the examples."""
-    gradients = torch.stack(
-        [flatten(each) for each in example_gradients(copy.deepcopy(model).double(), examples)]
-    )
+    gradients = torch.stack([flatten(each) for each in example_gradients(copy.deepcopy(model).double(), examples)])
     norms = gradients.norm(dim=1)
     clip_norm = float(norms.median())
     return (clip_norm / (norms + 1e-6)).clamp(max=1) @ gradients, clip_norm
@@ -92,9 +90,7 @@ def test_micro_batches_hold_every_example_once_within_the_budget():
 @pytest.mark.parametrize("clip_norm", [1e-3, 0.1])
 def test_a_clipped_gradient_is_never_above_the_clip_norm(clip_norm, kernels):
     learner, examples = BackpropLearner(small_model(), CPU, kernels=kernels), random_examples(range(1, 60))
-    norms = [
-        clipped_sum(learner, examples.select(np.array([i])), clip_norm).norm() for i in range(len(examples))
-    ]
+    norms = [clipped_sum(learner, examples.select(np.array([i])), clip_norm).norm() for i in range(len(examples))]
     assert 0.9999 * clip_norm < min(norms) <= max(norms) <= clip_norm
 
 
@@ -137,9 +133,7 @@ def test_a_callers_reduced_precision_does_not_reach_the_norms():
 def test_a_tensor_with_no_rule_is_refused_by_name():
     model = small_model()
     model.bert.encoder.layer[0].output.dense.gain = torch.nn.Parameter(torch.ones(3))
-    with pytest.raises(
-        InputError, match=r"no per-example norm rule, bert\.encoder\.layer\.0\.output\.dense\.gain"
-    ):
+    with pytest.raises(InputError, match=r"no per-example norm rule, bert\.encoder\.layer\.0\.output\.dense\.gain"):
         BackpropLearner(model, CPU)
 
 
