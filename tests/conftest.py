@@ -1,5 +1,6 @@
 """Only what a bare GPU machine has may be imported here: torch, numpy, transformers and pytest."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -36,3 +37,38 @@ def shared():
 @pytest.fixture(scope="session", params=["native", "twin"])
 def kernels(request):
     return NativeKernels(build_cpu_library()) if request.param == "native" else TorchKernels()
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """A folder with a very small BERT whose vocabulary covers the demo task."""
+    from transformers import BertConfig, BertModel, BertTokenizer
+
+    from flip.tasks.demo import load_demo
+
+    words = sorted({word for text in load_demo().train.columns[0] for word in re.findall(r"\w+|\S", text)})
+    vocabulary = {word: number for number, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words])}
+    config = BertConfig(
+        vocab_size=len(vocabulary), hidden_size=32, num_hidden_layers=2, num_attention_heads=2, intermediate_size=64
+    )
+    folder = tmp_path_factory.mktemp("checkpoint")
+    torch.manual_seed(0)
+    BertModel(config).save_pretrained(folder)
+    BertTokenizer(vocab=vocabulary).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def settings(checkpoint, tmp_path):
+    """A run of about a second."""
+    return {
+        "model": str(checkpoint),
+        "max_examples": 300,
+        "max_eval_examples": 100,
+        "clients": 3,
+        "rounds": 3,
+        "batch_size": 25,
+        "epsilon": 3.0,
+        "device": "cpu",
+        "out": tmp_path / "run",
+    }

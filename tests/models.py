@@ -5,10 +5,16 @@ import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from flip.engine.examples import Examples
+from flip.engine.settings import OptimizerSettings
+from flip.mechanism import FixedSize, Poisson, PrivacyPlan
 
 CPU = torch.device("cpu")
 FAMILIES = ["bert", "roberta", "xlm-roberta", "distilbert"]
 VOCABULARY = 30
+POISSON = Poisson(accountant="pld", adjacency="add-remove")
+FIXED = FixedSize(accountant="fsrdp", adjacency="add-remove")
+# A step of this optimiser shows the noisy gradient itself.
+PLAIN_SGD = OptimizerSettings(name="sgd", learning_rate=1.0, momentum=0, weight_decay=0)
 
 
 def small_model(family="bert", labels=3, dtype=torch.float32, layers=2):
@@ -67,3 +73,12 @@ def take_gradient(learner):
 
 def relative_error(actual, expected):
     return float((actual - expected).norm() / expected.norm())
+
+
+def private_plan(**fields):
+    usual = {"steps": 100, "mechanism": POISSON, "clip_norm": 1.0, "noise_multiplier": 1.0}
+    return PrivacyPlan(**usual | fields)
+
+
+def assert_uncorrelated(one, other):
+    assert abs(torch.corrcoef(torch.stack([one, other]))[0, 1]) < 6 / len(one) ** 0.5

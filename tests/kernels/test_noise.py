@@ -1,0 +1,70 @@
+import math
+import os
+import struct
+
+import numpy as np
+import pytest
+import torch
+
+from flip.kernels import twin
+from flip.kernels.build import build_cpu_library
+from flip.kernels.interface import Noise, Update
+from flip.kernels.native import NativeKernels
+
+# RFC 8439, section 2.3.2.
+RFC_KEY, RFC_NONCE = bytes(range(32)), bytes.fromhex("000000090000004a00000000")
+RFC_BLOCK_ONE = [
+    *(0xE4E7F110, 0x15593BD1, 0x1FDD0F50, 0xC47120A3, 0xC7F4D1C7, 0x0368C033, 0x9AAA2204, 0x4E6CD4C3),
+    *(0x466482D2, 0x09AA9F07, 0x05D7C214, 0xA2028BD9, 0xD19C12B5, 0xB94E16DE, 0xE883D0CB, 0x4E3C50A2),
+]
+
+
+def draw(kernels, count, key=RFC_KEY, nonce=RFC_NONCE, std=1.0):
+    weights, add = torch.zeros(count), Update(gradient_scale=1, weight_scale=1, step_size=-1)
+    kernels.update(weights, torch.zeros(count), [], add, Noise(std=std, key=key, nonce=nonce))
+    return weights
+
+
+def box_muller(block):
+    """A block's ten values, in double precision."""
+    for high, low, turn in zip(block[0:15:3], block[1:15:3], block[2:15:3], strict=True):
+        radius = math.sqrt(-2 * math.log(((high << 32) + low + 0.5) / 2**64))
+        yield from (radius * math.cos(math.tau * turn / 2**32), radius * math.sin(math.tau * turn / 2**32))
+
+
+def test_the_twins_cipher_gives_the_rfc_block():
+    words = twin.chacha20_blocks(RFC_KEY, RFC_NONCE, torch.tensor([1]))
+    assert (words.flatten().long() & 0xFFFFFFFF).tolist() == RFC_BLOCK_ONE
+
+
+def test_noise_is_the_box_muller_transform_of_the_rfc_block(kernels):
+    np.testing.assert_allclose(draw(kernels, 320)[1::32], list(box_muller(RFC_BLOCK_ONE)), atol=2e-6)
+
+
+def test_noise_follows_an_independent_cipher_across_threads_and_pieces(kernels):
+    ciphers = pytest.importorskip("cryptography.hazmat.primitives.ciphers")
+    key, tiles = os.urandom(32), 2100
+    cipher = ciphers.Cipher(ciphers.algorithms.ChaCha20(key, bytes(4) + RFC_NONCE), None).encryptor()
+    blocks = struct.iter_unpack("<16I", cipher.update(bytes(64 * 32 * tiles)))
+    expected = np.array([list(box_muller(block)) for block in blocks]).reshape(tiles, 32, 10).swapaxes(1, 2).ravel()
+    errors = np.abs(draw(kernels, len(expected) - 7, key).numpy() - expected[:-7])
+    # float32 resolves a uniform next to 1, and so a radius next to 0, only this finely.
+    assert errors.max() < 4e-4
+    assert errors.mean() < 3e-7
+
+
+def test_noise_has_gaussian_moments_and_tails(kernels):
+    values = draw(kernels, 4_000_000, std=3.0).double() / 3
+    for power, expected, variance in [(1, 0, 1), (2, 1, 2), (3, 0, 15), (4, 3, 96)]:
+        assert abs(values.pow(power).mean() - expected) < 4 * math.sqrt(variance / len(values))
+    expected = len(values) * math.erfc(4 / math.sqrt(2))
+    assert abs((values.abs() > 4).sum() - expected) < 4 * math.sqrt(expected)
+
+
+def test_the_portable_build_draws_the_same_noise():
+    portable, widest = NativeKernels(build_cpu_library("DEFAULT")), NativeKernels(build_cpu_library())
+    torch.testing.assert_close(draw(portable, 5000), draw(widest, 5000), atol=1e-5, rtol=0)
+
+
+def test_a_key_never_shows_in_a_message():
+    assert repr(b"k" * 32) not in repr(Noise(std=1, key=b"k" * 32))
