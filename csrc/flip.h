@@ -41,11 +41,11 @@ int flip_gram_norms(const float* inputs,        // rows x input_width
                     const int64_t* offsets, int64_t examples, int64_t input_width, int64_t output_width,
                     double* squared_norms, double* ceilings, void* stream);
 
-// Each example's squared gradient norm for an embedding table. Rows with `padding_id` count as zero.
+// The same for an embedding table. Rows with `padding_id` count as zero.
 int flip_embedding_norms(const int64_t* ids,         // rows
                          const float* output_grads,  // rows x width
                          const int64_t* offsets, int64_t examples, int64_t width, int64_t padding_id,
-                         double* squared_norms, void* stream);
+                         double* squared_norms, double* ceilings, void* stream);
 
 // Each example's gradient for a LayerNorm's weight, then its bias.
 int flip_layer_norm_grads(const float* inputs,              // rows x width

@@ -12,6 +12,7 @@ import statistics
 import sys
 import time
 import warnings
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -41,8 +42,8 @@ class Size:
     repeats: int
 
 
-MODELS = {"2-layer": Size(2, 128, 550, 128, repeats=15), "bert-base": Size(12, 768, 64, 16, repeats=5)}
-CONTENDERS = {
+MODELS = {"2-layer": Size(2, 128, 550, 128, repeats=15), "bert-base": Size(12, 768, 64, 16, repeats=7)}
+CONTENDERS: dict[str, Callable[..., Step]] = {
     "flip": partial(flip_step, private=True),
     "flip without privacy": partial(flip_step, private=False),
     "Opacus ghost, sorted": opacus_step,

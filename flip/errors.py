@@ -7,3 +7,12 @@ class InputError(ValueError):
 
 class RunError(RuntimeError):
     """A run failed or was refused."""
+
+
+class Divergence(RunError):
+    """Training left the range of finite numbers. Resuming would replay the same stored updates."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(
+            f"{what} not finite: training diverged. Start a new run, on a new budget, with a lower learning_rate"
+        )

@@ -6,7 +6,6 @@ import re
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -142,8 +141,9 @@ class RunFolder:
                 self._make_shareable(*draft.iterdir())
 
     def log(self, message: str) -> None:
+        """With no times: how long a round takes depends on the private examples that were drawn."""
         with (self.path / _LOG).open("a", encoding="utf-8") as file:
-            file.write(f"{datetime.now(UTC):%Y-%m-%dT%H:%MZ} {message}\n")
+            file.write(message + "\n")
 
     def _write_json(self, name: str, content: Mapping[str, Any]) -> None:
         replace_text(self.path / name, json.dumps(content, indent=2) + "\n")

@@ -1,5 +1,6 @@
 """Where a run stands: what `flip.simulate` returns, `--json` prints and status.json holds."""
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import Literal, Self
 
@@ -53,6 +54,7 @@ class Summary(BaseModel):
     sampler: Sampler | None
     backend: str
     clients: tuple[ClientSummary, ...]
+    warnings: tuple[str, ...] = ()  # what weakens the guarantee
     error: str | None = None
 
     @computed_field  # type: ignore[prop-decorator]
@@ -66,5 +68,10 @@ class Summary(BaseModel):
         return self.model_copy(update=changes)
 
     def with_receipt(self, receipt: Receipt) -> Self:
-        clients = (ClientSummary.of(receipt) if each.client == receipt.client else each for each in self.clients)
-        return self.changed(clients=tuple(clients))
+        """Spending never goes down, and the terms shown beside an epsilon are those of its receipt."""
+        clients = list(self.clients)
+        if receipt.steps < clients[receipt.client - 1].steps:
+            return self
+        clients[receipt.client - 1] = ClientSummary.of(receipt)
+        mechanism = asdict(receipt.plan.mechanism) if isinstance(receipt.plan, PrivacyPlan) else {}
+        return self.changed(clients=tuple(clients), delta=receipt.delta, **mechanism)

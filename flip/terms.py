@@ -33,7 +33,7 @@ class Receipt(Record):
     """All that leaves a client beside its update. Every number follows from the terms and the declared size."""
 
     client: int
-    round: int
+    round: int  # the last that it trained in, or 0
     plan: Plan
     steps: int  # taken so far, over all rounds
     epsilon: float | None  # spent so far; None without privacy

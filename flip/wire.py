@@ -23,10 +23,15 @@ class Introduction(Record):
     examples: int = Field(ge=1)
 
 
-class RoundRequest(Record):
+class Proposal(Record):
+    """Asks a client to reserve a run's whole budget, or to confirm that it has."""
+
     run_id: str
-    round: int = Field(ge=1)
     terms: Terms
+
+
+class RoundRequest(Proposal):
+    round: int = Field(ge=1)
     optimizer: OptimizerSettings
 
 

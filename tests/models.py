@@ -1,5 +1,7 @@
 """Small classifiers with random weights, and the slow, obvious way to get their clipped gradients."""
 
+import json
+
 import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification
@@ -82,3 +84,7 @@ def private_plan(**fields):
 
 def assert_uncorrelated(one, other):
     assert abs(torch.corrcoef(torch.stack([one, other]))[0, 1]) < 6 / len(one) ** 0.5
+
+
+def edit_config(folder, **changes):
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))

@@ -57,10 +57,10 @@ class Gram {
   std::vector<const float*> starts_;
 };
 
-double squared_length(const std::vector<float>& values) {
+double squared_length(const float* values, int64_t count) {
   double total = 0;
 #pragma omp simd reduction(+ : total)
-  for (size_t i = 0; i < values.size(); ++i) total += double(values[i]) * values[i];
+  for (int64_t i = 0; i < count; ++i) total += double(values[i]) * values[i];
   return total;
 }
 
@@ -94,7 +94,7 @@ int flip_gram_norms(const float* inputs, const float* output_grads, const int64_
 }
 
 int flip_embedding_norms(const int64_t* ids, const float* output_grads, const int64_t* offsets, int64_t examples,
-                         int64_t width, int64_t padding_id, double* squared_norms, void*) {
+                         int64_t width, int64_t padding_id, double* squared_norms, double* ceilings, void*) {
 #pragma omp parallel
   {
     std::vector<int64_t> rows;
@@ -104,15 +104,22 @@ int flip_embedding_norms(const int64_t* ids, const float* output_grads, const in
       rows.resize(offsets[example + 1] - offsets[example]);
       std::iota(rows.begin(), rows.end(), offsets[example]);
       std::stable_sort(rows.begin(), rows.end(), [ids](int64_t a, int64_t b) { return ids[a] < ids[b]; });
-      double total = 0;
+      double total = 0, ceiling = 0;
       for (auto row = rows.begin(); row != rows.end();) {
         const int64_t id = ids[*row];
+        double row_norms = 0;
         std::fill(sum.begin(), sum.end(), 0.f);
-        for (; row != rows.end() && ids[*row] == id; ++row)
-          for (int64_t i = 0; i < width; ++i) sum[i] += output_grads[*row * width + i];
-        if (id != padding_id) total += flip::squared_length(sum);
+        for (; row != rows.end() && ids[*row] == id; ++row) {
+          const float* grad = output_grads + *row * width;
+          for (int64_t i = 0; i < width; ++i) sum[i] += grad[i];
+          row_norms += std::sqrt(flip::squared_length(grad, width));
+        }
+        if (id == padding_id) continue;
+        total += flip::squared_length(sum.data(), width);
+        ceiling += row_norms * row_norms;
       }
       squared_norms[example] = total;
+      ceilings[example] = ceiling;
     }
   }
   return 0;

@@ -45,7 +45,7 @@ def _bounds(terms_at: Callable[[float], list[Term]], orders: Curve, q: float, si
     if q == 1:
         return unsampled
     sampled = np.array([_log1p_sum(terms_at(alpha)) / (alpha - 1) for alpha in orders.tolist()])
-    return np.fmin(sampled, unsampled)
+    return np.asarray(np.fmin(sampled, unsampled))
 
 
 class _Series:

@@ -29,7 +29,7 @@ def advantage(plan: PrivacyPlan) -> float:
     It is delta at epsilon 0, and belongs to the mechanism, whichever accountant chose the noise.
     """
     _check_noise(plan)
-    return min(1.0, float(pld.loss_distribution(plan).get_delta_for_epsilon(0.0)))
+    return pld.advantage(plan)
 
 
 def delta_warning(*, delta: float, examples: int) -> str | None:

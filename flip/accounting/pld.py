@@ -15,6 +15,7 @@ from flip.mechanism import FixedSize, Poisson, PrivacyPlan
 # Bounds on time and memory. A coarser grid loosens the result but keeps it an upper bound.
 MAX_POINTS_A_STEP = 20_000
 MAX_POINTS_COMPOSED = 2_000_000
+MAX_INTERVAL = 500  # the library takes its exponential
 # Composition raises a Fourier transform to the number of steps, which multiplies its rounding error.
 ROUNDING_A_STEP = 1e-15
 
@@ -26,7 +27,9 @@ def epsilon(plan: PrivacyPlan, *, delta: float) -> float:
             f"delta is {delta:g}: over {plan.steps} steps accountant 'pld' cannot resolve less than "
             f"{2 * rounding:.2g}. Raise delta, or use accountant 'rdp'"
         )
-    distribution = loss_distribution(plan)
+    distribution = _loss_distribution(plan)
+    if distribution is None:
+        return math.inf
     with np.errstate(all="ignore"):
         result = float(distribution.get_epsilon_for_delta(delta - rounding))
     if result < 700:
@@ -40,14 +43,21 @@ def epsilon(plan: PrivacyPlan, *, delta: float) -> float:
     return math.inf if surplus(ceiling) > 0 else float(brentq(surplus, 0, ceiling, xtol=1e-3)) + 2e-3
 
 
-def loss_distribution(plan: PrivacyPlan) -> PrivacyLossDistribution:
-    """The loss of all the plan's steps, with sensitivities in units of the clip norm.
+def advantage(plan: PrivacyPlan) -> float:
+    distribution = _loss_distribution(plan)
+    return 1.0 if distribution is None else min(1.0, float(distribution.get_delta_for_epsilon(0.0)))
+
+
+def _loss_distribution(plan: PrivacyPlan) -> PrivacyLossDistribution | None:
+    """The loss of all the plan's steps, with sensitivities in units of the clip norm. None if it is too vast.
 
     An example added to a fixed-size batch pushes another out, which moves the sum by 2, with probability q:
     the same pair of distributions as Poisson sampling at half the noise.
     """
     rate, noise = plan.sample_rate, plan.noise_multiplier
     interval = _grid_interval(plan)
+    if interval > MAX_INTERVAL:
+        return None
 
     def poisson(deviation: float, relation: NeighboringRelation) -> PrivacyLossDistribution:
         return from_gaussian_mechanism(

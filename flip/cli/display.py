@@ -58,7 +58,7 @@ class Display(Observer):
 
     def starting(self, summary: Summary, *, steps: int, seconds: float) -> None:
         self._remember(summary)
-        self._outcome.advice = f"Continue within the same budget: flip resume {shlex.quote(str(summary.run))}"
+        self._outcome.advice = f"To continue within the same budget: flip resume {shlex.quote(str(summary.run))}"
         self._steps, self._estimate, self._started = steps, seconds, time.monotonic()
         print(f"Estimated time: about {wording.duration(seconds)} for {steps} steps", file=sys.stderr)
         self._bars.update(self._run_bar, total=steps, note=self._time_left())
@@ -96,6 +96,8 @@ class Display(Observer):
             print("Privacy  NONE")
         else:
             print(f"Privacy  {wording.guarantee(summary.epsilon, summary.delta, summary.adjacency)} for every example")
+        for warning in summary.warnings:
+            print(f"Warning  {warning}")
         print(f"Model    {summary.run / 'model'}")
 
     def _remember(self, summary: Summary) -> None:

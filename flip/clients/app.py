@@ -24,6 +24,11 @@ def create_client_app(open_client: Callable[[Context], Client]) -> ClientApp:
     def introduce(message: Message, context: Context) -> Message:
         return Message(wire.encode(open_client(context).introduce()), reply_to=message)
 
+    @app.query("reserve")
+    def reserve(message: Message, context: Context) -> Message:
+        receipt = open_client(context).reserve(wire.decode(wire.Proposal, message.content))
+        return Message(wire.encode(receipt), reply_to=message)
+
     @app.train()
     def train(message: Message, context: Context) -> Message:
         request = wire.decode(wire.RoundRequest, message.content)

@@ -8,7 +8,8 @@ from flip.clients.ledger import Entry, Ledger, Refusal, Reservation
 from flip.engine.examples import Examples
 from flip.engine.learner import Learner
 from flip.engine.trainer import Trainer
-from flip.wire import Introduction, Release, RoundRequest, Weights
+from flip.terms import Receipt
+from flip.wire import Introduction, Proposal, Release, RoundRequest, Weights
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +25,15 @@ class Client:
     def introduce(self) -> Introduction:
         return Introduction(client=self.number, examples=len(self.examples))
 
+    def reserve(self, proposal: Proposal) -> Receipt:
+        """Freeze the terms and the data for this run, and say how much of its budget is spent."""
+        with self.ledger.locked():
+            entry = self.ledger.read()
+            reservation = self._reservation(entry, proposal)
+            return entry.last_receipt or reservation.terms.receipt(
+                reservation.plan, client=self.number, round=0, steps=0
+            )
+
     def train(self, request: RoundRequest, weights: Weights) -> Release:
         with self.ledger.locked():
             entry = self.ledger.read()
@@ -37,7 +47,7 @@ class Client:
             self.ledger.record(reservation, release)
             return release
 
-    def _reservation(self, entry: Entry, request: RoundRequest) -> Reservation:
+    def _reservation(self, entry: Entry, request: Proposal) -> Reservation:
         reservation = entry.reservation
         if reservation is None:
             reservation = Reservation(

@@ -24,4 +24,4 @@ def attend_once(queries: Tensor, projected: Tensor, rows: Rows, heads: int) -> T
     peaks = torch.segment_reduce(scores.detach(), "max", offsets=rows.offsets, unsafe=True)
     weights = (scores - peaks[rows.owners]).exp().unsqueeze(-1)
     totals = weights.new_zeros(len(rows), heads, 1).index_add(0, rows.owners, weights)
-    return (torch.zeros_like(queries).index_add(0, rows.owners, weights * values) / totals).flatten(1)
+    return torch.zeros_like(queries).index_add(0, rows.owners, weights * values).div(totals).flatten(1)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
+from flip.engine.allocator import keep_freed_memory
 from flip.engine.collectors import ClippedSum, PlainSum
 from flip.engine.encoder import PackedEncoder
 from flip.engine.examples import Examples
@@ -18,6 +19,9 @@ from flip.engine.parameters import FlatParameters
 from flip.engine.tape import Collector, Tape
 from flip.kernels import load_kernels
 from flip.kernels.interface import Kernels
+
+# On two cores 1024 is 15% slower for the 2-layer BERT, and 4096 is no faster.
+DEFAULT_TOKEN_BUDGET = 2048
 
 
 class Learner(Protocol):
@@ -44,8 +48,9 @@ class BackpropLearner:
         self.encoder = PackedEncoder(model, device)
         self.parameters = self.encoder.parameters
         self.kernels = kernels or load_kernels(device, self.parameters.values.dtype)
-        self.token_budget = token_budget or _default_token_budget(self.parameters)
+        self.token_budget = token_budget or DEFAULT_TOKEN_BUDGET
         self._device = device
+        keep_freed_memory()
 
     def add_clipped_gradients(self, batch: Examples, *, clip_norm: float) -> None:
         with _full_precision(self._device):
@@ -86,10 +91,6 @@ def summed_loss(logits: Tensor, labels: Tensor) -> Tensor:
     if labels.is_floating_point():
         return functional.mse_loss(logits.squeeze(1), labels.to(logits.dtype), reduction="sum")
     return functional.cross_entropy(logits, labels, reduction="sum")
-
-
-def _default_token_budget(parameters: FlatParameters) -> int:
-    return 2048
 
 
 @contextmanager

@@ -15,8 +15,10 @@ from flip.engine.packing import Rows
 from flip.engine.parameters import Slot
 from flip.kernels.interface import Kernels
 
-# Rounding leaves an error of about 1e-7 of its ceiling in a squared norm of the Gram form. Below this share
-# of the ceiling the error matters, and a norm that is too low would break the sensitivity bound.
+# A norm that is too low would break the sensitivity bound. Where rows cancel, the Gram form's squared norm was
+# measured up to 2.2 rounding units of its ceiling too low, so this many are added.
+GRAM_ROUNDING = 4
+# Below this share of the ceiling too little of the result is left, and it is computed again in float64.
 CANCELLATION_LIMIT = 1e-3
 
 
@@ -87,9 +89,9 @@ class FactoredGradients:
         offsets = self.rows.offsets[: self.count + 1]
         norms, ceilings = self.kernels.gram_norms(self.inputs, self.output_grads, offsets)
         cancelled = norms < CANCELLATION_LIMIT * ceilings
-        norms.add_(ceilings, alpha=torch.finfo(self.inputs.dtype).eps)  # so that rounding errs high
+        norms.add_(ceilings, alpha=GRAM_ROUNDING * torch.finfo(self.inputs.dtype).eps)
         for example in cancelled.nonzero().flatten().tolist():
-            norms[example] = self._exact_squared_norm(example)
+            norms[example] = _cover_rounding(self._exact_squared_norm(example), ceilings[example], self.inputs.dtype)
         totals[: self.count] += norms
 
     def _exact_squared_norm(self, example: int) -> Tensor:
@@ -117,10 +119,18 @@ class EmbeddingGradients:
     kernels: Kernels
 
     def add_squared_norms(self, totals: Tensor) -> None:
-        totals += self.kernels.embedding_norms(self.ids, self.output_grads, self.rows.offsets, self.layer.padding_id)
+        norms, ceilings = self.kernels.embedding_norms(
+            self.ids, self.output_grads, self.rows.offsets, self.layer.padding_id
+        )
+        totals += _cover_rounding(norms, ceilings, self.output_grads.dtype)
 
     def accumulate(self, factors: Tensor) -> None:
         add_embedding_rows(self.layer, self.ids, self.output_grads * factors[self.rows.owners, None])
+
+
+def _cover_rounding(squared_norms: Tensor, ceilings: Tensor, dtype: torch.dtype) -> Tensor:
+    """Rows are scaled before they are summed, so the sum's error follows their size, however much they cancel."""
+    return (squared_norms.sqrt() + 2 * torch.finfo(dtype).eps * ceilings.sqrt()).square()
 
 
 def add_embedding_rows(layer: Embedding, ids: Tensor, row_grads: Tensor) -> None:

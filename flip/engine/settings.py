@@ -21,5 +21,5 @@ def default_learning_rate(name: OptimizerName, *, width: int, private: bool) -> 
 
     Noise inflates Adam's second moment and clipping shrinks SGD's gradient, so private runs take larger rates.
     """
-    with_privacy, without = (3e-3, 5e-4) if name == "adam" else (1.0, 0.1)
+    with_privacy, without = (3e-3, 5e-4) if name == "adam" else (1.0, 0.02)
     return float(f"{(with_privacy if private else without) * (128 / max(width, 128)) ** 1.5:.1e}")

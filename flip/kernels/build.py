@@ -65,13 +65,14 @@ def _find_compiler() -> list[str]:
 def _compile(folder: Path, command: str) -> Path:
     shutil.copytree(SOURCES, folder / "csrc")
     units = [source.stem for source in sorted((SOURCES / "cpu").glob("*.cpp"))]
-    with (folder / "build.ninja").open("w") as file:
-        script = ninja.Writer(file)
-        script.rule("compile", f"{ninja.escape(command)} -c $in -o $out")
-        script.rule("link", f"{ninja.escape(command)} -shared $in -o $out")
-        for unit in units:
-            script.build(f"{unit}.o", "compile", f"csrc/cpu/{unit}.cpp")
-        script.build("kernels.so", "link", [f"{unit}.o" for unit in units])
+    script = [
+        f"compiler = {command.replace('$', '$$')}",
+        "rule compile\n  command = $compiler -c $in -o $out",
+        "rule link\n  command = $compiler -shared $in -o $out",
+        *(f"build {unit}.o: compile csrc/cpu/{unit}.cpp" for unit in units),
+        f"build kernels.so: link {' '.join(f'{unit}.o' for unit in units)}",
+    ]
+    (folder / "build.ninja").write_text("\n".join(script) + "\n")
     program = shutil.which("ninja", path=ninja.BIN_DIR) or "ninja"
     result = subprocess.run([program], cwd=folder, capture_output=True, text=True, check=False)
     if result.returncode:

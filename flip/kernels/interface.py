@@ -53,8 +53,10 @@ class Kernels(Protocol):
     def gram_norms(self, inputs: Tensor, output_grads: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
         """Each example's squared norm for a linear layer with bias, and what it would be if no rows cancelled."""
 
-    def embedding_norms(self, ids: Tensor, output_grads: Tensor, offsets: Tensor, padding_id: int) -> Tensor:
-        """Each example's squared norm for an embedding table whose row `padding_id` gets no gradient."""
+    def embedding_norms(
+        self, ids: Tensor, output_grads: Tensor, offsets: Tensor, padding_id: int
+    ) -> tuple[Tensor, Tensor]:
+        """The same for an embedding table whose row `padding_id` gets no gradient."""
 
     def layer_norm_grads(
         self, inputs: Tensor, means: Tensor, inverse_deviations: Tensor, output_grads: Tensor, offsets: Tensor

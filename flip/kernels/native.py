@@ -52,10 +52,12 @@ class NativeKernels:
         )
         return norms, ceilings
 
-    def embedding_norms(self, ids: Tensor, output_grads: Tensor, offsets: Tensor, padding_id: int) -> Tensor:
+    def embedding_norms(
+        self, ids: Tensor, output_grads: Tensor, offsets: Tensor, padding_id: int
+    ) -> tuple[Tensor, Tensor]:
         rows, examples = _extent(offsets)
         width = output_grads.shape[1]
-        norms = output_grads.new_empty(examples, dtype=torch.float64)
+        norms, ceilings = output_grads.new_empty(2, examples, dtype=torch.float64)
         self._call(
             "flip_embedding_norms",
             _pointer(ids, rows, dtype=torch.int64),
@@ -65,8 +67,9 @@ class NativeKernels:
             width,
             padding_id,
             _pointer(norms, examples, dtype=torch.float64),
+            _pointer(ceilings, examples, dtype=torch.float64),
         )
-        return norms
+        return norms, ceilings
 
     def layer_norm_grads(
         self, inputs: Tensor, means: Tensor, inverse_deviations: Tensor, output_grads: Tensor, offsets: Tensor

@@ -48,11 +48,18 @@ class TorchKernels:
             ceilings.append(products.diagonal(dim1=1, dim2=2).sqrt().sum(1).square())
         return torch.cat(norms), torch.cat(ceilings)
 
-    def embedding_norms(self, ids: Tensor, output_grads: Tensor, offsets: Tensor, padding_id: int) -> Tensor:
+    def embedding_norms(
+        self, ids: Tensor, output_grads: Tensor, offsets: Tensor, padding_id: int
+    ) -> tuple[Tensor, Tensor]:
         examples = len(offsets) - 1
         pairs, pair_of_row = (ids * examples + _owners(offsets)).unique(return_inverse=True)
-        squares = _sum_rows(output_grads, pair_of_row, len(pairs)).double().square().sum(1)
-        return _sum_rows(squares.masked_fill(pairs // examples == padding_id, 0), pairs % examples, examples)
+        together = _sum_rows(output_grads, pair_of_row, len(pairs)).double().norm(dim=1)
+        apart = _sum_rows(output_grads.double().norm(dim=1), pair_of_row, len(pairs))
+        squares = (
+            torch.stack([together, apart], dim=1).square().masked_fill((pairs // examples == padding_id)[:, None], 0)
+        )
+        norms, ceilings = _sum_rows(squares, pairs % examples, examples).unbind(1)
+        return norms, ceilings
 
     def layer_norm_grads(
         self, inputs: Tensor, means: Tensor, inverse_deviations: Tensor, output_grads: Tensor, offsets: Tensor

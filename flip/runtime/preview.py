@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -62,8 +63,9 @@ def preview(config: RunConfig) -> Preview:
         epsilon=(config.epsilon or DEFAULT_EPSILON) if private else None,
         local_epochs=None if config.local_steps else config.local_epochs or 1,
     )
-    if private:
-        _warn_of_weak_guarantees(config, sizes)
+    warnings = tuple(_weaknesses(config, sizes)) if private else ()
+    for warning in warnings:
+        logger.warning(warning)
     planned = Summary(
         run=None,
         status="planned",
@@ -79,6 +81,7 @@ def preview(config: RunConfig) -> Preview:
         sampler=mechanism.sampler if private else None,
         backend=load_kernels(device, torch.float32).backend,
         clients=tuple(_planned_client(config, client, size) for client, size in enumerate(sizes, start=1)),
+        warnings=warnings,
     )
     return Preview(config, task, shards, device, planned)
 
@@ -107,13 +110,11 @@ def _planned_client(config: RunConfig, client: int, examples: int) -> ClientSumm
     return ClientSummary.of(terms.receipt(plan, client=client, round=config.rounds, steps=plan.steps))
 
 
-def _warn_of_weak_guarantees(config: RunConfig, sizes: list[int]) -> None:
+def _weaknesses(config: RunConfig, sizes: list[int]) -> Iterator[str]:
     if warning := delta_warning(delta=config.delta, examples=max(sizes)):
-        logger.warning(warning)
+        yield warning
     if config.partition == "dirichlet":
-        logger.warning(
-            "Dirichlet shards depend on the labels, so their sizes reveal something that epsilon does not cover"
-        )
+        yield "Dirichlet shards depend on the labels, so their sizes reveal something that epsilon does not cover"
 
 
 def _device(name: str) -> torch.device:

@@ -53,6 +53,7 @@ def resume(run: Path | str, *, observer: Observer | None = None) -> Summary:
     with folder.locked():
         summary = folder.read_summary()
         if summary and summary.status == "completed":
+            _delete_ledgers(run_id)
             return summary
         planned = preview(config)
         observer.planned(planned.planned)
@@ -68,9 +69,13 @@ def _assemble(planned: Preview) -> "LocalFederation":
 
 def _finish(federation: "LocalFederation", run_id: str, folder: RunFolder, observer: Observer) -> Summary:
     summary = federation.run(run_id, folder, _ledgers(run_id, federation.config.clients), observer)
-    # Each ledger holds a whole update. Deleting them frees no budget: a client with no ledger refuses.
-    shutil.rmtree(_ledger_folder(run_id), ignore_errors=True)
+    _delete_ledgers(run_id)
     return summary
+
+
+def _delete_ledgers(run_id: str) -> None:
+    """Each holds a whole update. Deleting them frees no budget: a client with no ledger refuses."""
+    shutil.rmtree(_ledger_folder(run_id), ignore_errors=True)
 
 
 def _ledger_folder(run_id: str) -> Path:

@@ -3,11 +3,8 @@
 import torch
 
 from flip.engine.parameters import shapes_of
+from flip.errors import Divergence, RunError
 from flip.wire import Weights
-
-
-class BadUpdate(ValueError):
-    pass
 
 
 class FederatedAverage:
@@ -16,12 +13,12 @@ class FederatedAverage:
         self._sums = {name: torch.zeros_like(tensor) for name, tensor in weights.items()}
         self._examples = 0
 
-    def add(self, update: Weights, *, examples: int) -> None:
+    def add(self, update: Weights, *, examples: int, sender: str) -> None:
         """A bad update changes nothing."""
         if shapes_of(update) != shapes_of(self._weights):
-            raise BadUpdate("its update does not have the model's shape")
+            raise RunError(f"{sender}: its update does not have the model's shape")
         if not all(tensor.isfinite().all() for tensor in update.values()):
-            raise BadUpdate("its update is not finite; a lower learning_rate may help")
+            raise Divergence(f"{sender}: its update is")
         for name, total in self._sums.items():
             total.add_(update[name], alpha=examples)
         self._examples += examples

@@ -4,7 +4,7 @@ import random
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 
 from flwr.app import Message, MessageType, RecordDict
 from flwr.serverapp import Grid
@@ -14,11 +14,11 @@ from flip.config import RunConfig
 from flip.engine.settings import OptimizerSettings
 from flip.errors import InputError, RunError
 from flip.runs import RoundRecord, RunFolder
-from flip.server.aggregation import BadUpdate, FederatedAverage
+from flip.server.aggregation import FederatedAverage
 from flip.server.global_model import GlobalModel
 from flip.summary import Summary
 from flip.terms import Receipt, Terms
-from flip.wire import Introduction, RoundRequest, Weights
+from flip.wire import Introduction, Proposal, RoundRequest, Weights
 
 
 def chosen_clients(config: RunConfig, round: int) -> list[int]:
@@ -57,10 +57,13 @@ class Coordinator:
     def _run_rounds(self, grid: Grid) -> None:
         finished, checkpoint = self.folder.rewind()
         weights = checkpoint or self.model.learner.parameters.snapshot()
+        for record in finished:
+            self.summary = reduce(Summary.with_receipt, record.releases, self.summary)
         metrics = finished[-1].metrics if finished else {}
         self._publish(self.summary.changed(status="running", error=None, rounds=len(finished), metrics=metrics))
 
-        members = self._meet(grid)
+        members = self._meet(grid) if len(finished) < self.config.rounds else {}
+        self._reserve(grid, members)
         for round in range(len(finished) + 1, self.config.rounds + 1):
             weights, receipts = self._train(grid, members, round, weights)
             record = RoundRecord(round=round, metrics=self.model.evaluate(weights), releases=receipts)
@@ -81,6 +84,20 @@ class Coordinator:
             raise RunError(f"the run needs clients 1 to {self.config.clients}, each once, but others answered")
         return members
 
+    def _reserve(self, grid: Grid, members: dict[int, Introduction]) -> None:
+        """Every client, chosen or not, binds itself to its data and terms before any of them trains."""
+        names = {node: f"client {member.client}" for node, member in members.items()}
+        proposals = [
+            Message(wire.encode(self._proposal(member.client)), node, f"{MessageType.QUERY}.reserve")
+            for node, member in members.items()
+        ]
+        for node, answer in _answers(grid, proposals, names):
+            receipt = wire.decode(Receipt, answer)
+            if receipt.steps < self.summary.clients[receipt.client - 1].steps:
+                raise RunError(f"{names[node]}: its ledger is older than the run, so it would spend its budget twice")
+            self.summary = self.summary.with_receipt(receipt)
+        self._publish(self.summary)
+
     def _train(
         self, grid: Grid, members: dict[int, Introduction], round: int, weights: Weights
     ) -> tuple[Weights, tuple[Receipt, ...]]:
@@ -99,15 +116,14 @@ class Coordinator:
             receipts.append(receipt)
             # Spent from this moment, whether or not the round goes on to finish.
             self._publish(self.summary.with_receipt(receipt))
-            try:
-                average.add(wire.decode_tensors(answer), examples=members[node].examples)
-            except BadUpdate as error:
-                raise RunError(f"{names[node]}: {error}") from None
+            average.add(wire.decode_tensors(answer), examples=members[node].examples, sender=names[node])
         return average.result(), tuple(receipts)
 
+    def _proposal(self, client: int) -> Proposal:
+        return Proposal(run_id=self.run_id, terms=Terms.from_config(self.config, client))
+
     def _request(self, client: int, round: int) -> RoundRequest:
-        terms = Terms.from_config(self.config, client)
-        return RoundRequest(run_id=self.run_id, round=round, terms=terms, optimizer=self.optimizer)
+        return RoundRequest(**dict(self._proposal(client)), round=round, optimizer=self.optimizer)
 
     def _publish(self, summary: Summary) -> None:
         self.summary = summary

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from flip.engine.learner import BackpropLearner
-from flip.errors import RunError
+from flip.errors import Divergence
 from flip.tasks.metrics import score
 from flip.tasks.models import Checkpoint
 from flip.tasks.task import Task
@@ -25,11 +25,11 @@ class GlobalModel:
 
     def evaluate(self, weights: Weights) -> dict[str, float]:
         self.learner.parameters.load(weights)
-        metrics = {}
+        metrics: dict[str, float] = {}
         for suffix, examples in self.evaluation.items():
             logits = self.learner.predict(examples)
             if not np.isfinite(logits).all():
-                raise RunError("training diverged, and the model's outputs are not finite: lower learning_rate")
+                raise Divergence("the model's outputs are")
             metrics |= {name + suffix: value for name, value in score(self._metrics, logits, examples.labels).items()}
         return metrics
 

@@ -61,7 +61,8 @@ class Checkpoint:
     def tokenize(self, split: Split) -> Examples:
         """Each example's tokens depend on its own text alone."""
         has_types = getattr(self._config, "type_vocab_size", 1) > 1
-        tokens, token_types = [], []
+        tokens: list[list[int]] = []
+        token_types: list[list[int]] = []
         for start in range(0, len(split), _TOKENISED_AT_ONCE):
             encoded = self._tokenizer(
                 *(column[start : start + _TOKENISED_AT_ONCE] for column in split.columns),
@@ -70,9 +71,10 @@ class Checkpoint:
                 return_attention_mask=False,
             )
             tokens += encoded["input_ids"]
-            token_types += (has_types and encoded.get("token_type_ids")) or [
-                [0] * len(ids) for ids in encoded["input_ids"]
-            ]
+            if has_types and "token_type_ids" in encoded:
+                token_types += encoded["token_type_ids"]
+            else:
+                token_types += [[0] * len(ids) for ids in encoded["input_ids"]]
         return Examples.from_lists(tokens, token_types, np.asarray(split.labels))
 
     def classifier(self, label_names: tuple[str, ...], seed: int) -> Any:

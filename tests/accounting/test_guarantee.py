@@ -82,6 +82,11 @@ def test_advantage_is_the_total_variation_distance():
     assert advantage(one_step) == pytest.approx(0.25 * math.erf(0.5 / 0.8 / math.sqrt(2)), rel=1e-6)
 
 
+def test_a_vast_loss_proves_nothing():
+    plan = private_plan(examples=100, batch_size=100, steps=10**6, noise_multiplier=0.01)
+    assert (epsilon_spent(plan, steps=plan.steps, delta=1e-6), advantage(plan)) == (math.inf, 1)
+
+
 def test_pld_refuses_a_delta_below_its_own_rounding():
     with pytest.raises(InputError, match="use accountant 'rdp'"):
         epsilon(PAIRINGS[0], delta=1e-15, examples=100, batch_size=10)

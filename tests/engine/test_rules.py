@@ -2,17 +2,22 @@ import numpy as np
 import pytest
 import torch
 
+from flip.engine.collectors import ClippedSum
 from flip.engine.packing import Rows
 from flip.engine.parameters import Slot
-from flip.engine.rules import Linear, linear_gradients
+from flip.engine.rules import Embedding, Linear, linear_gradients
 from tests.models import CPU
 
 WIDTH = 96
 
 
+def slots():
+    return [Slot(torch.zeros(shape), torch.zeros(shape)) for shape in [(WIDTH, WIDTH), (WIDTH,)]]
+
+
 def linear_norms(inputs, grads, length, kernels):
     """flip's squared norms and the true ones, for examples of one length."""
-    layer = Linear(*(Slot(torch.zeros(shape), torch.zeros(shape)) for shape in [(WIDTH, WIDTH), (WIDTH,)]))
+    layer = Linear(*slots())
     rows = Rows(np.full(len(inputs), length), CPU)
     norms = torch.zeros(len(inputs), dtype=torch.float64)
     for gradients in linear_gradients(layer, inputs.flatten(0, 1), grads.flatten(0, 1), rows, kernels):
@@ -29,7 +34,24 @@ def test_a_norm_is_not_too_low_when_rows_cancel(gap, length, kernels):
     grads = torch.randn(200, length, WIDTH)
     norms, true = linear_norms(inputs, grads - grads.mean(1, keepdim=True), length, kernels)
     assert (norms / true).min() > 1 - 1e-6
-    assert (norms / true).max() < 1 + 1e-3
+    assert (norms / true).max() < 1 + 1e-3 + 1e-5 / gap
+
+
+@pytest.mark.parametrize("scale", [1e2, 1e4, 1e6, 1e8])
+@pytest.mark.parametrize("kind", ["linear", "embedding"])
+def test_rounding_of_huge_rows_that_cancel_stays_within_the_clip_norm(kind, scale, kernels):
+    rows = Rows(np.array([8]), CPU)
+    for _ in range(30):
+        weight, bias = slots()
+        grads = torch.randn(8, WIDTH)
+        grads = scale * (grads - grads.mean(0)) + torch.randn(8, WIDTH)
+        collector = ClippedSum(rows, kernels)
+        if kind == "linear":
+            collector.linear(Linear(weight, bias), rows, grads, torch.randn(WIDTH) + torch.randn(8, WIDTH) / scale)
+        else:
+            collector.embedding(Embedding(weight, -1), rows, grads, torch.full([8], 5))
+        collector.accumulate(clip_norm=1.0, dtype=torch.float32)
+        assert 0 < torch.cat([weight.grad.flatten(), bias.grad]).double().norm() <= 1
 
 
 def test_rows_must_be_sorted():

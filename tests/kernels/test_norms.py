@@ -20,7 +20,7 @@ def test_gram_norms(kernels, input_width, output_width):
     with_bias = torch.cat([inputs, torch.ones(len(inputs), 1)], dim=1)
     norms, ceilings = kernels.gram_norms(inputs, grads, OFFSETS)
     for norm, ceiling, (a, g) in zip(norms, ceilings, by_example(with_bias, grads), strict=True):
-        assert ceiling == pytest.approx((a.norm(dim=1) @ g.norm(dim=1)) ** 2, rel=1e-6)
+        assert float(ceiling) == pytest.approx(float(a.norm(dim=1) @ g.norm(dim=1)) ** 2, rel=1e-6)
         assert abs(norm - (g.T @ a).square().sum()) < 1e-6 * ceiling
 
 
@@ -31,8 +31,12 @@ def test_embedding_norms(kernels, padding_id):
         sum(g[own == row].sum(0).square().sum() for row in range(6) if row != padding_id)
         for own, g in by_example(ids, grads)
     ]
+    ceilings = [
+        sum(g[own == row].norm(dim=1).sum().square() for row in range(6) if row != padding_id)
+        for own, g in by_example(ids, grads)
+    ]
     actual = kernels.embedding_norms(ids, grads, OFFSETS, padding_id)
-    torch.testing.assert_close(actual, torch.stack(expected), rtol=1e-6, atol=0)
+    torch.testing.assert_close(actual, (torch.stack(expected), torch.stack(ceilings)), rtol=1e-6, atol=0)
 
 
 def test_layer_norm_grads(kernels):

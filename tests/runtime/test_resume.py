@@ -1,5 +1,4 @@
 import contextlib
-import json
 import shutil
 
 import pytest
@@ -11,7 +10,7 @@ from flip import storage
 from flip.clients.client import Client
 from flip.runs import RunFolder
 from flip.runtime.observer import Observer
-from tests.models import flatten
+from tests.models import edit_config, flatten
 
 
 class StopAfter(Observer):
@@ -111,8 +110,7 @@ def test_a_copy_of_a_run_cannot_spend_the_budget_again(stopped, tmp_path, steps,
     ],
 )
 def test_an_edited_run_is_refused(stopped, changes, message):
-    file = stopped / "config.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+    edit_config(stopped, **changes)
     with pytest.raises(flip.RunError, match=message):
         flip.resume(stopped)
 
@@ -125,6 +123,42 @@ def test_a_damaged_file_is_named_and_nothing_is_lost(stopped, name):
         flip.resume(stopped)
     (stopped / name).write_bytes(whole)
     assert flip.resume(stopped).status == "completed"
+
+
+def test_what_is_spent_is_known_without_the_status_file(settings):
+    finished = flip.simulate(flip.RunConfig(**settings, fraction=0.4))
+    (finished.run / "status.json").unlink()
+    assert flip.resume(finished.run) == finished
+
+
+def test_a_ledger_restored_from_a_backup_is_refused(stopped, tmp_path):
+    ledgers = storage.state_home() / "simulations" / RunFolder(stopped).read_config()[0]
+    backup = shutil.copytree(ledgers, tmp_path / "backup")
+    with pytest.raises(KeyboardInterrupt):
+        flip.resume(stopped, observer=StopAfter(9))
+    shutil.copytree(backup, ledgers, dirs_exist_ok=True)
+    with pytest.raises(flip.RunError, match="client 2: its ledger is older than the run"):
+        flip.resume(stopped)
+
+
+def test_a_client_that_has_not_trained_yet_cannot_take_over_used_examples(settings):
+    with pytest.raises(KeyboardInterrupt):
+        flip.simulate(flip.RunConfig(**settings, fraction=0.3), observer=StopAfter(1))
+    edit_config(settings["out"], seed=1)
+    with pytest.raises(flip.RunError, match=r"^client 1: its data has changed"):
+        flip.resume(settings["out"])
+
+
+def test_terms_edited_before_any_reservation_are_the_ones_reported(settings):
+    class StopAtOnce(Observer):
+        def starting(self, *_, **__):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        flip.simulate(flip.RunConfig(**settings, adjacency="replace-one"), observer=StopAtOnce())
+    edit_config(settings["out"], delta=1e-3, adjacency="add-remove")
+    summary = flip.resume(settings["out"])
+    assert (summary.delta, summary.adjacency) == (1e-3, "add-remove")
 
 
 def test_a_run_has_one_writer(stopped):

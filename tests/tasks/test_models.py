@@ -1,4 +1,3 @@
-import json
 import shutil
 
 import numpy as np
@@ -9,6 +8,7 @@ from flip.errors import InputError
 from flip.tasks.demo import load_demo
 from flip.tasks.models import Checkpoint
 from flip.tasks.task import Split
+from tests.models import edit_config
 
 
 def test_pairs_are_tokenised_and_cut_as_transformers_does(checkpoint):
@@ -18,10 +18,6 @@ def test_pairs_are_tokenised_and_cut_as_transformers_does(checkpoint):
     assert examples.tokens.tolist() == [*stock["input_ids"][0], *stock["input_ids"][1]]
     assert examples.token_types.tolist() == [*stock["token_type_ids"][0], *stock["token_type_ids"][1]]
     assert examples.token_types.any()
-
-
-def edit_config(folder, **changes):
-    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,59 @@
+"""Compares flip's clipped sum with a float64 loop over the stock model, on pretrained checkpoints and real text.
+
+python experiments/check_gradients.py glue_data
+"""
+
+import argparse
+import copy
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from flip.engine.learner import BackpropLearner
+from flip.tasks.glue import load_glue
+from flip.tasks.models import Checkpoint
+from flip.tasks.task import Task
+
+MODELS = [
+    "google/bert_uncased_L-2_H-128_A-2",
+    "sentence-transformers/all-MiniLM-L6-v2",
+    "distilbert/distilbert-base-uncased",
+    "google-bert/bert-base-uncased",
+    "FacebookAI/roberta-base",
+]
+EXAMPLES = 6
+CLIP_NORM = 0.1
+
+
+def relative_error(name: str, task: Task) -> float:
+    checkpoint = Checkpoint(name, max_length=128)
+    model = checkpoint.classifier(task.label_names, seed=0)
+    examples = checkpoint.tokenize(task.train.at_most(EXAMPLES, seed=0))
+
+    stock = copy.deepcopy(model).double()
+    expected = torch.zeros(stock.num_parameters(), dtype=torch.float64)
+    for index in range(len(examples)):
+        one = examples.select(np.array([index]))
+        inputs = {"input_ids": one.tokens} | ({"token_type_ids": one.token_types} if one.token_types.any() else {})
+        tensors = {key: torch.tensor(array).long()[None] for key, array in inputs.items()}
+        loss = stock(**tensors, labels=torch.tensor(one.labels)).loss
+        gradient = torch.cat([each.flatten() for each in torch.autograd.grad(loss, list(stock.parameters()))])
+        expected.add_(gradient, alpha=min(1, CLIP_NORM / (float(gradient.norm()) + 1e-6)))
+
+    learner = BackpropLearner(model, torch.device("cpu"))
+    learner.add_clipped_gradients(examples, clip_norm=CLIP_NORM)
+    actual = torch.cat([learner.parameters.slot(each).grad.flatten() for each in model.parameters()])
+    return float((actual - expected).norm() / expected.norm())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("glue_dir", type=Path)
+    task = load_glue("qnli", parser.parse_args().glue_dir)
+    for name in MODELS:
+        print(f"| {name} | {relative_error(name, task):.1e} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
