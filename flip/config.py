@@ -23,6 +23,7 @@ DEMO_MODEL = "google/bert_uncased_L-2_H-128_A-2"
 GLUE_MODEL = "google-bert/bert-base-uncased"
 
 _RIVALS = [("epsilon", "no_privacy"), ("local_epochs", "local_steps")]
+_FILE_SETTINGS = ["eval_data", "text_column", "pair_column", "label_column", "labels"]
 
 
 class RunConfig(BaseModel):
@@ -32,6 +33,12 @@ class RunConfig(BaseModel):
 
     task: TaskName = "demo"
     glue_dir: Path | None = None
+    data: Path | None = None  # takes the place of task
+    eval_data: Path | None = None
+    text_column: str | None = None
+    pair_column: str | None = None
+    label_column: str | None = None
+    labels: tuple[str, ...] | None = None
     max_length: int = Field(128, ge=8)
     max_examples: int | None = Field(None, ge=1)
     max_eval_examples: int | None = Field(None, ge=1)
@@ -71,6 +78,7 @@ class RunConfig(BaseModel):
     device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
     token_budget: int | None = Field(None, ge=1)
     engine: Literal["local"] = "local"
+    pause: bool = False
     dry_run: bool = False
 
     def __init__(self, /, **settings: Any) -> None:
@@ -83,7 +91,7 @@ class RunConfig(BaseModel):
     def from_file(cls, path: Path | str, /, **overrides: Any) -> Self:
         """Read a TOML file. An override replaces the file's value, and the file's rival to it."""
         settings = _read_toml(Path(path))
-        for pair in _RIVALS:
+        for pair in [*_RIVALS, ("task", "data")]:
             if any(overrides.get(name) for name in pair):
                 settings = {name: value for name, value in settings.items() if name not in pair}
         return cls(**settings | overrides)
@@ -91,7 +99,7 @@ class RunConfig(BaseModel):
     def replace(self, **changes: Any) -> Self:
         return type(self)(**self.model_dump() | changes)
 
-    @field_validator("epsilon", mode="before")
+    @field_validator("epsilon", "labels", mode="before")
     @classmethod
     def _split_commas(cls, value: Any) -> Any:
         return value.split(",") if isinstance(value, str) and "," in value else value
@@ -110,6 +118,10 @@ class RunConfig(BaseModel):
             raise InputError(
                 f"epsilon has {len(self.epsilon)} values for {self.clients} clients: give one, or one for each"
             )
+        if self.data and self.task != "demo":
+            raise InputError(f"data and task {self.task!r} are both set: keep one of them")
+        if not self.data and (stray := [name for name in _FILE_SETTINGS if getattr(self, name)]):
+            raise InputError(f"{stray[0]} describes a file of your own, but data is not set: give --data FILE")
         self.mechanism()  # refuses a pairing that no accountant covers
         return self
 

@@ -12,6 +12,10 @@ privacy = partial(typer.Option, rich_help_panel="Privacy", show_default=False)
 training = partial(typer.Option, rich_help_panel="Training", show_default=False)
 running = partial(typer.Option, rich_help_panel="Running", show_default=False)
 
+TextColumn = Annotated[str | None, data(help="The file's column of text: its name, or its number from 1.")]
+PairColumn = Annotated[str | None, data(help="The second text, for pairs.")]
+LabelColumn = Annotated[str | None, data(help="The column of labels.")]
+Labels = Annotated[str | None, data(help="The classes, with commas. Default: those in the file.")]
 Delta = Annotated[float | None, privacy(help="The guarantee's delta. Default 1e-6.")]
 Accountant = Annotated[str | None, privacy(help="pld (default, tightest), rdp or fsrdp.")]
 Sampler = Annotated[str | None, privacy(help="poisson or fixed. Default: fixed for fsrdp, else poisson.")]

@@ -7,7 +7,7 @@ import typer
 
 import flip
 from flip.cli import options
-from flip.cli.options import data, federation, privacy, running, training
+from flip.cli.options import federation, privacy, running, training
 from flip.cli.outcome import reporting
 
 
@@ -18,12 +18,20 @@ def simulate(
     ] = None,
     task: Annotated[
         str | None,
-        data(help="demo (default, synthetic), sst2, qnli, qqp, mnli, rte, mrpc, cola, stsb or wnli."),
+        options.data(help="demo (default, synthetic), sst2, qnli, qqp, mnli, rte, mrpc, cola, stsb or wnli."),
     ] = None,
-    glue_dir: Annotated[Path | None, data(help="GLUE's files. Default: FLIP_GLUE_DIR, else the hub.")] = None,
-    max_length: Annotated[int | None, data(help="Tokens kept of an example. Default 128.")] = None,
-    max_examples: Annotated[int | None, data(help="Train on a random subset of this size.")] = None,
-    max_eval_examples: Annotated[int | None, data(help="Evaluate on a random subset of this size.")] = None,
+    glue_dir: Annotated[Path | None, options.data(help="GLUE's files. Default: FLIP_GLUE_DIR, else the hub.")] = None,
+    data: Annotated[Path | None, options.data(help="Your own file of texts and labels, in place of a task.")] = None,
+    eval_data: Annotated[
+        Path | None, options.data(help="A public file to evaluate on. Default: held-out rows.")
+    ] = None,
+    text_column: options.TextColumn = None,
+    pair_column: options.PairColumn = None,
+    label_column: options.LabelColumn = None,
+    labels: options.Labels = None,
+    max_length: Annotated[int | None, options.data(help="Tokens kept of an example. Default 128.")] = None,
+    max_examples: Annotated[int | None, options.data(help="Train on a random subset of this size.")] = None,
+    max_eval_examples: Annotated[int | None, options.data(help="Evaluate on a random subset of this size.")] = None,
     model: Annotated[
         str | None,
         options.model(help="Hub name or folder. Default: a 2-layer BERT for demo, else bert-base."),
@@ -61,6 +69,7 @@ def simulate(
     device: Annotated[str | None, running(help="auto (default), cpu, cuda or cuda:N.")] = None,
     token_budget: Annotated[int | None, running(help="Tokens in a micro-batch; lower saves memory.")] = None,
     engine: Annotated[str | None, running(help="local: all clients in this process.")] = None,
+    pause: Annotated[bool | None, running("--pause", help="Pause after each round, until flip resume.")] = None,
     dry_run: Annotated[bool | None, running("--dry-run", help="Show each client's plan; train nothing.")] = None,
     as_json: options.Json = False,
 ) -> None:

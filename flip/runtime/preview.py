@@ -1,9 +1,8 @@
 """All that is known of a run before a model is loaded: its data, its shards and each client's plan."""
 
 import logging
-import os
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -14,8 +13,6 @@ from flip.engine.examples import Indices
 from flip.errors import InputError
 from flip.kernels import load_kernels
 from flip.summary import ClientSummary, Summary
-from flip.tasks.demo import load_demo
-from flip.tasks.glue import load_glue
 from flip.tasks.partitions import partition
 from flip.tasks.task import Task
 from flip.terms import Terms
@@ -37,9 +34,8 @@ class Preview:
         return self.planned.changed(run=run, rounds=0, clients=clients)
 
 
-def preview(config: RunConfig) -> Preview:
+def preview(config: RunConfig, task: Task) -> Preview:
     device = _device(config.device)
-    task = _load_task(config)
     shards = partition(
         task.train.labels,
         kind=config.partition,
@@ -48,7 +44,7 @@ def preview(config: RunConfig) -> Preview:
         seed=config.seed,
     )
     sizes = [len(shard) for shard in shards]
-    model = config.model or (DEMO_MODEL if config.task == "demo" else GLUE_MODEL)
+    model = config.model or (DEMO_MODEL if config.task == "demo" and not config.data else GLUE_MODEL)
     batch_size = config.batch_size or min(DEFAULT_BATCH_SIZE, *sizes)
     if batch_size > min(sizes):
         raise InputError(
@@ -63,7 +59,7 @@ def preview(config: RunConfig) -> Preview:
         epsilon=(config.epsilon or DEFAULT_EPSILON) if private else None,
         local_epochs=None if config.local_steps else config.local_epochs or 1,
     )
-    warnings = tuple(_weaknesses(config, sizes)) if private else ()
+    warnings = (*task.warnings, *_weaknesses(config, sizes)) if private else ()
     for warning in warnings:
         logger.warning(warning)
     planned = Summary(
@@ -84,24 +80,6 @@ def preview(config: RunConfig) -> Preview:
         warnings=warnings,
     )
     return Preview(config, task, shards, device, planned)
-
-
-def with_glue_dir(config: RunConfig) -> RunConfig:
-    """Absolute and part of the configuration, so that the run resumes from any directory and shell."""
-    folder = config.glue_dir or os.environ.get("FLIP_GLUE_DIR")
-    if config.task == "demo" or not folder:
-        return config
-    return config.replace(glue_dir=Path(folder).expanduser().absolute())
-
-
-def _load_task(config: RunConfig) -> Task:
-    task = load_demo() if config.task == "demo" else load_glue(config.task, config.glue_dir)
-    return replace(
-        task,
-        train=task.train.at_most(config.max_examples, config.seed),
-        # The same rows for every seed, so that runs can be compared.
-        evaluation={name: split.at_most(config.max_eval_examples, 0) for name, split in task.evaluation.items()},
-    )
 
 
 def _planned_client(config: RunConfig, client: int, examples: int) -> ClientSummary:

@@ -11,9 +11,10 @@ from flip.config import RunConfig
 from flip.errors import RunError
 from flip.runs import RunFolder
 from flip.runtime.observer import Observer
-from flip.runtime.preview import Preview, preview, with_glue_dir
+from flip.runtime.preview import Preview, preview
 from flip.storage import state_home
 from flip.summary import Summary
+from flip.tasks.loading import load_task, with_absolute_paths
 
 if TYPE_CHECKING:
     from flip.runtime.federation import LocalFederation
@@ -29,7 +30,8 @@ def simulate(config: RunConfig, *, observer: Observer | None = None) -> Summary:
     folder = RunFolder(config.out or Path("runs") / f"{datetime.now():%Y%m%d-%H%M%S}-{config.task}-{run_id[:4]}")
     if not config.dry_run:
         folder.check_vacant()
-    planned = preview(with_glue_dir(config))
+    config = with_absolute_paths(config)
+    planned = preview(config, load_task(config))
     observer.planned(planned.planned)
     if config.dry_run:
         return planned.planned
@@ -55,7 +57,7 @@ def resume(run: Path | str, *, observer: Observer | None = None) -> Summary:
         if summary and summary.status == "completed":
             _delete_ledgers(run_id)
             return summary
-        planned = preview(config)
+        planned = preview(config, load_task(config))
         observer.planned(planned.planned)
         return _finish(_assemble(planned), run_id, folder, observer)
 

@@ -34,3 +34,4 @@ class Task:
     metrics: tuple[str, ...]
     train: Split
     evaluation: dict[str, Split]  # by the suffix of their metrics' names; the main one has none
+    warnings: tuple[str, ...] = ()  # what about this data weakens the guarantee; stored, so nothing private

@@ -1,0 +1,28 @@
+"""Loads the data that a configuration names."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from flip.config import RunConfig
+from flip.tasks.demo import load_demo
+from flip.tasks.glue import load_glue
+from flip.tasks.task import Task
+
+
+def with_absolute_paths(config: RunConfig) -> RunConfig:
+    """FLIP_GLUE_DIR becomes part of the configuration too, so that the run resumes from any directory and shell."""
+    paths: dict[str, Path | str | None] = {"data": config.data, "eval_data": config.eval_data}
+    if config.task != "demo":
+        paths["glue_dir"] = config.glue_dir or os.environ.get("FLIP_GLUE_DIR")
+    return config.replace(**{name: Path(path).expanduser().absolute() for name, path in paths.items() if path})
+
+
+def load_task(config: RunConfig) -> Task:
+    task = load_demo() if config.task == "demo" else load_glue(config.task, config.glue_dir)
+    return replace(
+        task,
+        train=task.train.at_most(config.max_examples, config.seed),
+        # The same rows for every seed, so that runs can be compared.
+        evaluation={name: split.at_most(config.max_eval_examples, 0) for name, split in task.evaluation.items()},
+    )
