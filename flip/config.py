@@ -1,11 +1,13 @@
 """RunConfig: the whole request for a run. Flags, TOML files and Python all build this one object."""
 
 import difflib
+import shlex
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
+import tomli_w
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from flip.engine.settings import OptimizerName
@@ -96,8 +98,22 @@ class RunConfig(BaseModel):
                 settings = {name: value for name, value in settings.items() if name not in pair}
         return cls(**settings | overrides)
 
+    def to_toml(self) -> str:
+        return tomli_w.dumps(self._chosen())
+
+    def to_command(self) -> str:
+        words = ["flip", "simulate"]
+        for name, value in self._chosen().items():
+            text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
+            words += [f"--{name.replace('_', '-')}", *([] if value is True else [text])]
+        return shlex.join(words)
+
+    def _chosen(self) -> dict[str, Any]:
+        given = self.model_dump(mode="json", exclude_unset=True)
+        return {name: value for name, value in given.items() if value is not None and value is not False}
+
     def replace(self, **changes: Any) -> Self:
-        return type(self)(**self.model_dump() | changes)
+        return type(self)(**self.model_dump(exclude_unset=True) | changes)
 
     @field_validator("epsilon", "labels", mode="before")
     @classmethod
@@ -124,6 +140,10 @@ class RunConfig(BaseModel):
             raise InputError(f"{stray[0]} describes a file of your own, but data is not set: give --data FILE")
         self.mechanism()  # refuses a pairing that no accountant covers
         return self
+
+    @property
+    def clients_a_round(self) -> int:
+        return max(1, int(self.fraction * self.clients + 0.5))
 
     def mechanism(self) -> Mechanism:
         return choose_mechanism(accountant=self.accountant, sampler=self.sampler, adjacency=self.adjacency)

@@ -3,20 +3,25 @@
 import json
 import os
 import re
+import secrets
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import datetime
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
+from pydantic import Field
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from flip.config import RunConfig
 from flip.errors import InputError, RunError
-from flip.storage import DRAFT_SUFFIX, replace_text, replacing
+from flip.storage import DRAFT_SUFFIX, is_locked, replace_text, replacing, state_home
 from flip.summary import Summary
 from flip.terms import Receipt, Record
 
@@ -35,7 +40,20 @@ _LOG = "run.log"
 class RoundRecord(Record):
     round: int
     metrics: dict[str, float]
+    class_accuracy: dict[str, float] = Field(default_factory=dict)
     releases: tuple[Receipt, ...]
+
+
+@dataclass(frozen=True)
+class Run:
+    """What a run folder says at one moment."""
+
+    path: Path
+    run_id: str
+    config: RunConfig
+    summary: Summary
+    rounds: list[RoundRecord]
+    environment: dict[str, Any]
 
 
 class RunFolder:
@@ -44,8 +62,14 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path.expanduser().absolute()
 
+    def holds_a_run(self) -> bool:
+        return os.path.exists(self.path / _CONFIG)  # noqa: PTH110 (this one is False for an unreadable folder)
+
+    def started_at(self) -> float:
+        return (self.path / _CONFIG).stat().st_mtime
+
     def check_vacant(self) -> None:
-        if (self.path / _CONFIG).exists():
+        if self.holds_a_run():
             raise InputError(
                 f"out is {self.path}, which already holds a run: choose another folder, or use flip resume"
             )
@@ -56,7 +80,7 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        lock = FileLock(self.path / _LOCK, timeout=0)
+        lock = FileLock(self.path / _LOCK, timeout=1)  # a reader's `is_busy` holds it for an instant
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire()
@@ -69,13 +93,17 @@ class RunFolder:
         finally:
             lock.release()
 
+    def is_busy(self) -> bool:
+        """Whether a process is writing the run now."""
+        return is_locked(self.path / _LOCK)
+
     def create(self, run_id: str, config: RunConfig) -> None:
         self.check_vacant()
         settings = config.model_dump(mode="json", exclude={"out", "dry_run"})
         self._write_json(_CONFIG, {"format_version": FORMAT_VERSION, "run_id": run_id, **settings})
 
     def read_config(self) -> tuple[str, RunConfig]:
-        if not (self.path / _CONFIG).is_file():
+        if not self.holds_a_run():
             raise InputError(f"{self.path} holds no run: give a folder that flip simulate made, or start one")
         with self._reading(_CONFIG) as path:
             settings = json.loads(path.read_bytes())
@@ -91,6 +119,12 @@ class RunFolder:
             self.log(f"resumed with {json.dumps(environment)}")
         else:
             self._write_json(_ENVIRONMENT, environment)
+
+    def read_environment(self) -> dict[str, Any]:
+        if not (self.path / _ENVIRONMENT).exists():
+            return {}
+        with self._reading(_ENVIRONMENT) as path:
+            return dict(json.loads(path.read_bytes()).items())
 
     def write_summary(self, summary: Summary) -> None:
         self._write_json(_STATUS, summary.model_dump(mode="json"))
@@ -117,6 +151,18 @@ class RunFolder:
         with self._reading(_ROUNDS) as path:
             *whole_lines, _torn = path.read_bytes().split(b"\n")
             return [RoundRecord.model_validate_json(line) for line in whole_lines]
+
+    def read(self) -> Run:
+        """For any reader, at any time. A run that says it is going but has no writer was killed, and is stopped."""
+        run_id, config = self.read_config()
+        was_busy, rounds, summary = self.is_busy(), self.read_rounds(), self.read_summary()
+        if summary is None:
+            raise InputError(f"{self.path} has no {_STATUS} yet: flip resume writes it")
+        with self._reading(_ROUNDS):
+            summary = reduce(Summary.with_receipt, (each for record in rounds for each in record.releases), summary)
+        if summary.status in ("planned", "running") and not (was_busy or self.is_busy()):
+            summary = summary.changed(status="stopped")
+        return Run(self.path, run_id, config, summary, rounds, self.read_environment())
 
     def rewind(self) -> tuple[list[RoundRecord], dict[str, Tensor] | None]:
         """Go back to the last checkpoint: the rounds up to it and its weights, if there is one."""
@@ -157,6 +203,24 @@ class RunFolder:
     def _reading(self, name: str) -> Iterator[Path]:
         try:
             yield self.path / name
-        except (OSError, ValueError, KeyError, TypeError, AttributeError, SafetensorError) as error:
+        except (OSError, ValueError, LookupError, TypeError, AttributeError, SafetensorError) as error:
             cause = str(error).partition("\n")[0]
             raise InputError(f"{self.path / name} is damaged ({cause}): restore it from a copy") from None
+
+
+def new_run_name(config: RunConfig) -> str:
+    return f"{datetime.now():%Y%m%d-%H%M%S}-{'own' if config.data else config.task}-{secrets.token_hex(2)}"
+
+
+def register(run_id: str, folder: RunFolder) -> None:
+    """Note where a run is, so that the panel and the report find it wherever it was started."""
+    index = state_home() / "index"
+    index.mkdir(mode=0o700, parents=True, exist_ok=True)
+    replace_text(index / run_id, str(folder.path))
+
+
+def known_runs(directory: Path) -> list[RunFolder]:
+    """The runs in a directory and those that this user started elsewhere, newest first."""
+    noted = [Path(note.read_text(encoding="utf-8")) for note in (state_home() / "index").glob("?" * 32)]
+    folders = (RunFolder(path) for path in {path.resolve() for path in [*directory.glob("*"), *noted]})
+    return sorted(filter(RunFolder.holds_a_run, folders), key=RunFolder.started_at, reverse=True)

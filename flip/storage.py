@@ -1,5 +1,6 @@
 """Where flip keeps files of its own, and how it writes files that must survive a crash."""
 
+import fcntl
 import os
 import shutil
 from collections.abc import Iterator
@@ -46,6 +47,16 @@ def replacing(path: Path) -> Iterator[Path]:
 def replace_text(path: Path, text: str) -> None:
     with replacing(path) as draft:
         draft.write_text(text, encoding="utf-8")
+
+
+def is_locked(path: Path) -> bool:
+    """Whether a live process holds the file's lock. The system releases it however the process ends."""
+    try:
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 def _flush(path: Path) -> None:

@@ -29,7 +29,7 @@ def calibrate(*, budget: Budget, mechanism: Mechanism, schedule: Schedule, clip_
             return math.log(max(epsilon / budget.epsilon, 1e-9))
         return min(100.0, math.log1p((epsilon - budget.epsilon) / budget.epsilon))
 
-    noise_multiplier = _least_noise(excess)
+    noise_multiplier = least_noise(excess)
     if noise_multiplier is None:
         floor = epsilon_spent(plan_with(MAX_NOISE_MULTIPLIER), steps=schedule.steps, delta=budget.delta)
         other = "take fewer steps" if mechanism.accountant == "pld" else "use accountant 'pld'"
@@ -41,7 +41,7 @@ def calibrate(*, budget: Budget, mechanism: Mechanism, schedule: Schedule, clip_
     return plan_with(noise_multiplier)
 
 
-def _least_noise(excess: Callable[[float], float]) -> float | None:
+def least_noise(excess: Callable[[float], float]) -> float | None:
     """The least four-digit noise multiplier with no excess; None if even the largest has some."""
     low = high = 1.0
     while excess(high) > 0:

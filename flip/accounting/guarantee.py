@@ -3,6 +3,8 @@
 from dataclasses import replace
 from functools import lru_cache
 
+import numpy as np
+
 from flip.accounting import pld, renyi
 from flip.errors import InputError
 from flip.mechanism import PrivacyPlan, check_delta
@@ -29,7 +31,7 @@ def advantage(plan: PrivacyPlan) -> float:
     It is delta at epsilon 0, and belongs to the mechanism, whichever accountant chose the noise.
     """
     _check_noise(plan)
-    return pld.advantage(plan)
+    return float(pld.deltas(plan, np.zeros(1))[0])
 
 
 def delta_warning(*, delta: float, examples: int) -> str | None:

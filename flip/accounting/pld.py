@@ -6,6 +6,7 @@ import numpy as np
 from dp_accounting import NeighboringRelation
 from dp_accounting.pld import pld_pmf
 from dp_accounting.pld.privacy_loss_distribution import PrivacyLossDistribution, from_gaussian_mechanism
+from numpy.typing import NDArray
 from scipy.optimize import brentq
 from scipy.special import log_ndtr
 
@@ -21,7 +22,7 @@ ROUNDING_A_STEP = 1e-15
 
 
 def epsilon(plan: PrivacyPlan, *, delta: float) -> float:
-    rounding = ROUNDING_A_STEP * (plan.steps + 100)
+    rounding = _rounding(plan)
     if delta < 2 * rounding:
         raise InputError(
             f"delta is {delta:g}: over {plan.steps} steps accountant 'pld' cannot resolve less than "
@@ -43,9 +44,16 @@ def epsilon(plan: PrivacyPlan, *, delta: float) -> float:
     return math.inf if surplus(ceiling) > 0 else float(brentq(surplus, 0, ceiling, xtol=1e-3)) + 2e-3
 
 
-def advantage(plan: PrivacyPlan) -> float:
+def deltas(plan: PrivacyPlan, epsilons: NDArray[np.float64]) -> NDArray[np.float64]:
+    """The privacy profile at some epsilons, in ascending order."""
     distribution = _loss_distribution(plan)
-    return 1.0 if distribution is None else min(1.0, float(distribution.get_delta_for_epsilon(0.0)))
+    if distribution is None:
+        return np.ones_like(epsilons)
+    return np.asarray(np.clip(distribution.get_delta_for_epsilon(epsilons) + _rounding(plan), 0, 1))
+
+
+def _rounding(plan: PrivacyPlan) -> float:
+    return ROUNDING_A_STEP * (plan.steps + 100)
 
 
 def _loss_distribution(plan: PrivacyPlan) -> PrivacyLossDistribution | None:

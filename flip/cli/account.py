@@ -6,7 +6,8 @@ from typing import Annotated
 
 import typer
 
-from flip.cli import options, wording
+from flip import wording
+from flip.cli import options
 from flip.cli.outcome import reporting
 from flip.errors import InputError
 

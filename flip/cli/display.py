@@ -2,16 +2,17 @@
 
 import shlex
 import sys
-import time
 from typing import Self
 
 from rich import box
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.progress import BarColumn, MofNCompleteColumn, TextColumn
+from rich.progress import Progress as Bars
 from rich.table import Table
 
-from flip.cli import wording
+from flip import wording
 from flip.cli.outcome import Outcome
+from flip.runtime.control import Progress
 from flip.runtime.observer import Observer
 from flip.summary import Summary
 
@@ -22,7 +23,7 @@ class Display(Observer):
     def __init__(self, outcome: Outcome) -> None:
         self._outcome = outcome
         console = Console(stderr=True)
-        self._bars = Progress(
+        self._bars = Bars(
             TextColumn("{task.description:22}"),
             BarColumn(),
             MofNCompleteColumn(),
@@ -36,8 +37,7 @@ class Display(Observer):
         self._client_bar = self._bars.add_task("", note="", visible=False)
         self._summary: Summary | None = None
         self._turn: tuple[int, int] | None = None
-        self._steps = self._steps_done = 0
-        self._estimate = self._started = 0.0
+        self._time_left = ""
 
     def __enter__(self) -> Self:
         return self
@@ -56,24 +56,23 @@ class Display(Observer):
             print(f"{summary.accountant} accountant, {summary.sampler} sampler")
         Console().print(_clients_table(summary))
 
-    def starting(self, summary: Summary, *, steps: int, seconds: float) -> None:
+    def starting(self, summary: Summary, progress: Progress) -> None:
         self._remember(summary)
         self._outcome.advice = f"To continue within the same budget: flip resume {shlex.quote(str(summary.run))}"
-        self._steps, self._estimate, self._started = steps, seconds, time.monotonic()
-        print(f"Estimated time: about {wording.duration(seconds)} for {steps} steps", file=sys.stderr)
-        self._bars.update(self._run_bar, total=steps, note=self._time_left())
+        steps = progress.steps - progress.steps_done
+        print(f"Estimated time: about {wording.duration(progress.seconds_left)} for {steps} steps", file=sys.stderr)
+        self._show(progress)
         self._bars.start()
 
-    def stepped(self, client: int) -> None:
+    def stepped(self, client: int, progress: Progress) -> None:
         if (summary := self._summary) and self._turn != (turn := (summary.rounds + 1, client)):
             self._turn = turn
             steps = summary.clients[client - 1].planned_steps // summary.planned_rounds
             self._bars.reset(
                 self._client_bar, total=steps, description="Round {}, client {}".format(*turn), visible=True
             )
-        self._steps_done += 1
         self._bars.advance(self._client_bar)
-        self._bars.update(self._run_bar, completed=self._steps_done, note=self._time_left())
+        self._show(progress)
 
     def changed(self, summary: Summary) -> None:
         if self._summary and summary.rounds > self._summary.rounds:
@@ -81,7 +80,7 @@ class Display(Observer):
             if summary.epsilon is not None:
                 parts.append(f"epsilon {wording.rounded_up(summary.epsilon)} ({summary.adjacency})")
             if summary.rounds < summary.planned_rounds:
-                parts.append(self._time_left())
+                parts.append(self._time_left)
             print("  ".join(parts), file=sys.stderr)
         self._remember(summary)
 
@@ -90,6 +89,9 @@ class Display(Observer):
         self._remember(summary)
         if summary.run is None:
             print("Dry run: nothing was trained or written.")
+            return
+        if summary.status == "paused":
+            print(f"Paused after round {summary.rounds}. {self._outcome.advice}")
             return
         print(f"\nCompleted {summary.rounds} rounds of {summary.task}\nResult   {_metrics(summary)}")
         if summary.epsilon is None:
@@ -104,12 +106,9 @@ class Display(Observer):
         self._summary = summary
         self._outcome.result = summary.model_dump(mode="json")
 
-    def _time_left(self) -> str:
-        """Moves from the estimate to the pace so far as steps accumulate."""
-        done = min(1.0, self._steps_done / max(1, self._steps))
-        trust = self._steps_done / (self._steps_done + 5)
-        observed = (time.monotonic() - self._started) / done if done else 0.0
-        return f"about {wording.duration((trust * observed + (1 - trust) * self._estimate) * (1 - done))} left"
+    def _show(self, progress: Progress) -> None:
+        self._time_left = f"about {wording.duration(progress.seconds_left)} left"
+        self._bars.update(self._run_bar, total=progress.steps, completed=progress.steps_done, note=self._time_left)
 
 
 def _metrics(summary: Summary) -> str:

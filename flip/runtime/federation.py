@@ -7,9 +7,10 @@ from typing import Any
 
 from flip.clients.app import create_client_app
 from flip.clients.client import Client
-from flip.clients.ledger import Ledger
+from flip.engine.examples import Examples
 from flip.engine.settings import OptimizerSettings, default_learning_rate
 from flip.runs import RunFolder
+from flip.runtime.control import Pace, Progress, RunControl
 from flip.runtime.estimate import estimate_seconds
 from flip.runtime.local_grid import run_in_process
 from flip.runtime.observer import Observer
@@ -51,38 +52,38 @@ class LocalFederation:
             momentum=self._optimizer.momentum,
         )
 
-    def run(self, run_id: str, folder: RunFolder, ledgers: list[Ledger], observer: Observer) -> Summary:
+    def run(self, control: RunControl, folder: RunFolder, observer: Observer) -> Summary:
         """From wherever the folder stands to the last round."""
         preview = self._preview
         summary = folder.read_summary() or preview.unstarted(folder.path)
-        summary = summary.changed(backend=preview.planned.backend)
+        summary = summary.changed(status="running", error=None, backend=preview.planned.backend)
         folder.write_summary(summary)
         folder.write_environment(self._environment())
 
         train = self._checkpoint.tokenize(preview.task.train)
+        pace = self._pace(train, summary)
+        control.publish(pace.progress())
+        observer.starting(summary, pace.progress())
+
+        def stepped(client: int) -> None:
+            pace.step()
+            control.publish(pace.progress())
+            observer.stepped(client, pace.progress())
+            if control.stop_requested():
+                raise KeyboardInterrupt
+
         clients = {
             number: Client(
                 number=number,
                 examples=train.select(shard),
                 learner=self._model.learner,
-                ledger=ledger,
-                on_step=partial(observer.stepped, number),
+                ledger=control.ledger(number),
+                on_step=partial(stepped, number),
             )
-            for number, (shard, ledger) in enumerate(zip(preview.shards, ledgers, strict=True), start=1)
+            for number, shard in enumerate(preview.shards, start=1)
         }
-        steps = self._steps_left(summary)
-        evaluated = sum(len(examples.tokens) for examples in self._model.evaluation.values())
-        seconds = estimate_seconds(
-            self._model.learner,
-            like=train,
-            steps=steps,
-            batch_size=summary.batch_size,
-            evaluated_tokens=evaluated * (summary.planned_rounds - summary.rounds),
-        )
-        observer.starting(summary, steps=steps, seconds=seconds)
-
         coordinator = Coordinator(
-            run_id=run_id,
+            run_id=control.run_id,
             config=self.config,
             optimizer=self._optimizer,
             folder=folder,
@@ -97,11 +98,20 @@ class LocalFederation:
         )
         return coordinator.summary
 
-    def _steps_left(self, summary: Summary) -> int:
+    def _pace(self, train: Examples, summary: Summary) -> Pace:
         rounds = self.config.rounds
         a_round = {client.client: client.planned_steps // rounds for client in self._preview.planned.clients}
         in_all = sum(a_round[client] for round in range(1, rounds + 1) for client in chosen_clients(self.config, round))
-        return max(0, in_all - sum(client.steps for client in summary.clients))
+        done = min(in_all, sum(client.steps for client in summary.clients))
+        evaluated = sum(len(examples.tokens) for examples in self._model.evaluation.values())
+        seconds = estimate_seconds(
+            self._model.learner,
+            like=train,
+            steps=in_all - done,
+            batch_size=summary.batch_size,
+            evaluated_tokens=evaluated * (rounds - summary.rounds),
+        )
+        return Pace(Progress(steps_done=done, steps=in_all, seconds_left=seconds))
 
     def _environment(self) -> dict[str, Any]:
         return {

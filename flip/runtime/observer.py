@@ -1,5 +1,6 @@
-"""How a simulation tells its own operator what is happening. None of it is stored or sent."""
+"""How a simulation tells its own operator what is happening. None of it enters the run folder."""
 
+from flip.runtime.control import Progress
 from flip.summary import Summary
 
 
@@ -9,10 +10,10 @@ class Observer:
     def planned(self, summary: Summary) -> None:
         """Each client's plan for the whole run."""
 
-    def starting(self, summary: Summary, *, steps: int, seconds: float) -> None:
-        """The run folder exists. `steps` remain over all clients, and should take about `seconds`."""
+    def starting(self, summary: Summary, progress: Progress) -> None:
+        """The run folder exists, and training is about to begin."""
 
-    def stepped(self, client: int) -> None:
+    def stepped(self, client: int, progress: Progress) -> None:
         """A client took a step."""
 
     def changed(self, summary: Summary) -> None:

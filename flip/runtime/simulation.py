@@ -1,15 +1,13 @@
 """The entry points: start a simulated federation, or finish one that was cut short."""
 
 import secrets
-import shutil
-from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from flip.clients.ledger import Ledger
 from flip.config import RunConfig
 from flip.errors import RunError
-from flip.runs import RunFolder
+from flip.runs import RunFolder, new_run_name, register
+from flip.runtime.control import RunControl
 from flip.runtime.observer import Observer
 from flip.runtime.preview import Preview, preview
 from flip.storage import state_home
@@ -27,7 +25,7 @@ def simulate(config: RunConfig, *, observer: Observer | None = None) -> Summary:
     """
     observer = observer or Observer()
     run_id = secrets.token_hex(16)
-    folder = RunFolder(config.out or Path("runs") / f"{datetime.now():%Y%m%d-%H%M%S}-{config.task}-{run_id[:4]}")
+    folder = RunFolder(config.out or Path("runs") / new_run_name(config))
     if not config.dry_run:
         folder.check_vacant()
     config = with_absolute_paths(config)
@@ -39,8 +37,8 @@ def simulate(config: RunConfig, *, observer: Observer | None = None) -> Summary:
     federation = _assemble(planned)
     with folder.locked():
         try:
-            for ledger in _ledgers(run_id, config.clients):
-                ledger.create()
+            for client in range(1, config.clients + 1):
+                RunControl(run_id).ledger(client).create()
         except OSError as error:
             raise RunError(f"cannot keep ledgers in {state_home()}: {error.strerror}. Set FLIP_STATE_DIR") from error
         folder.create(run_id, federation.config)
@@ -55,8 +53,9 @@ def resume(run: Path | str, *, observer: Observer | None = None) -> Summary:
     with folder.locked():
         summary = folder.read_summary()
         if summary and summary.status == "completed":
-            _delete_ledgers(run_id)
+            RunControl(run_id).delete()
             return summary
+        RunControl(run_id).withdraw_stop()  # one that a killed process never saw
         planned = preview(config, load_task(config))
         observer.planned(planned.planned)
         return _finish(_assemble(planned), run_id, folder, observer)
@@ -70,19 +69,12 @@ def _assemble(planned: Preview) -> "LocalFederation":
 
 
 def _finish(federation: "LocalFederation", run_id: str, folder: RunFolder, observer: Observer) -> Summary:
-    summary = federation.run(run_id, folder, _ledgers(run_id, federation.config.clients), observer)
-    _delete_ledgers(run_id)
+    register(run_id, folder)
+    control = RunControl(run_id)
+    try:
+        summary = federation.run(control, folder, observer)
+    finally:
+        control.withdraw_stop()
+    if summary.status == "completed":
+        control.delete()
     return summary
-
-
-def _delete_ledgers(run_id: str) -> None:
-    """Each holds a whole update. Deleting them frees no budget: a client with no ledger refuses."""
-    shutil.rmtree(_ledger_folder(run_id), ignore_errors=True)
-
-
-def _ledger_folder(run_id: str) -> Path:
-    return state_home() / "simulations" / run_id
-
-
-def _ledgers(run_id: str, clients: int) -> list[Ledger]:
-    return [Ledger(_ledger_folder(run_id) / f"client-{client}.safetensors") for client in range(1, clients + 1)]

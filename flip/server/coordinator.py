@@ -23,8 +23,7 @@ from flip.wire import Introduction, Proposal, RoundRequest, Weights
 
 def chosen_clients(config: RunConfig, round: int) -> list[int]:
     """Fixed by the seed, so that a resumed round asks the same clients. The guarantee does not rely on it."""
-    count = max(1, int(config.fraction * config.clients + 0.5))
-    return sorted(random.Random(f"{config.seed}/{round}").sample(range(1, config.clients + 1), count))
+    return sorted(random.Random(f"{config.seed}/{round}").sample(range(1, config.clients + 1), config.clients_a_round))
 
 
 @dataclass(kw_only=True)
@@ -66,10 +65,14 @@ class Coordinator:
         self._reserve(grid, members)
         for round in range(len(finished) + 1, self.config.rounds + 1):
             weights, receipts = self._train(grid, members, round, weights)
-            record = RoundRecord(round=round, metrics=self.model.evaluate(weights), releases=receipts)
+            metrics, by_class = self.model.evaluate(weights)
+            record = RoundRecord(round=round, metrics=metrics, class_accuracy=by_class, releases=receipts)
             self.folder.commit_round(record, weights)
             self.folder.log(f"round {round} finished: {record.metrics}")
             self._publish(self.summary.changed(rounds=round, metrics=record.metrics))
+            if self.config.pause and round < self.config.rounds:
+                self._end_early("paused", None)
+                return
 
         self.folder.write_model(partial(self.model.export, weights))
         self.folder.log("completed")

@@ -7,7 +7,7 @@ import torch
 
 from flip.engine.learner import BackpropLearner
 from flip.errors import Divergence
-from flip.tasks.metrics import score
+from flip.tasks.metrics import class_accuracy, score
 from flip.tasks.models import Checkpoint
 from flip.tasks.task import Task
 from flip.wire import Weights
@@ -18,20 +18,25 @@ class GlobalModel:
         self, checkpoint: Checkpoint, task: Task, *, seed: int, device: torch.device, token_budget: int | None
     ) -> None:
         self._checkpoint = checkpoint
-        self._metrics = task.metrics
+        self._task = task
         self._classifier = checkpoint.classifier(task.label_names, seed)
         self.learner = BackpropLearner(self._classifier, device, token_budget)
         self.evaluation = {suffix: checkpoint.tokenize(split) for suffix, split in task.evaluation.items()}
 
-    def evaluate(self, weights: Weights) -> dict[str, float]:
+    def evaluate(self, weights: Weights) -> tuple[dict[str, float], dict[str, float]]:
+        """The task's metrics, and the accuracy of each class of the main evaluation set."""
         self.learner.parameters.load(weights)
         metrics: dict[str, float] = {}
+        by_class: dict[str, float] = {}
         for suffix, examples in self.evaluation.items():
             logits = self.learner.predict(examples)
             if not np.isfinite(logits).all():
                 raise Divergence("the model's outputs are")
-            metrics |= {name + suffix: value for name, value in score(self._metrics, logits, examples.labels).items()}
-        return metrics
+            metrics |= {
+                name + suffix: value for name, value in score(self._task.metrics, logits, examples.labels).items()
+            }
+            by_class = by_class or class_accuracy(self._task.label_names, logits, examples.labels)
+        return metrics, by_class
 
     def export(self, weights: Weights, folder: Path) -> None:
         self._checkpoint.export(self._classifier, weights, folder)

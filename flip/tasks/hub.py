@@ -12,6 +12,36 @@ from flip.errors import InputError
 
 logger = logging.getLogger(__name__)
 
+_SMALL_FILES = [
+    "config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.txt",
+    "vocab.json",
+    "merges.txt",
+    "sentencepiece.bpe.model",
+]
+_WEIGHT_FILES = ["model.safetensors", "pytorch_model.bin"]
+
+
+def model_folder(name: str, *, weights: bool) -> Path:
+    """The folder of a model that is named by its path or by its name on the hub."""
+    if (folder := Path(name).expanduser()).is_dir():
+        return folder.absolute()
+    if name.startswith(("/", ".", "~")):
+        raise InputError(f"model is {name!r}: there is no such folder")
+    needed = _WEIGHT_FILES if weights else ["config.json"]
+    return fetch(
+        name,
+        kind="model",
+        attempts=[[*_SMALL_FILES, file] for file in needed],
+        is_complete=lambda folder: any((folder / file).exists() for file in needed),
+        failure=f"model {name!r} is not a folder, is not cached and could not be downloaded",
+        remedy="Check the name or, offline, give --model a folder that holds the checkpoint",
+    )
+
 
 def fetch(
     repository: str,

@@ -24,3 +24,9 @@ def score(names: Iterable[str], logits: NDArray[np.float32], labels: NDArray[Any
     predictions = logits[:, 0] if logits.shape[1] == 1 else logits.argmax(1)
     with warnings.catch_warnings(action="ignore"):
         return {name: float(np.nan_to_num(_METRICS[name](labels, predictions))) for name in names}
+
+
+def class_accuracy(label_names: Iterable[str], logits: NDArray[np.float32], labels: NDArray[Any]) -> dict[str, float]:
+    """For each class that occurs. Clipping and noise tend to cost rare classes the most."""
+    right = logits.argmax(1) == labels
+    return {name: float(right[labels == label].mean()) for label, name in enumerate(label_names) if label in labels}

@@ -16,18 +16,6 @@ from flip.errors import InputError
 from flip.tasks import hub
 from flip.tasks.task import Split
 
-_SMALL_FILES = [
-    "config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.txt",
-    "vocab.json",
-    "merges.txt",
-    "sentencepiece.bpe.model",
-]
-_WEIGHT_FILES = ["model.safetensors", "pytorch_model.bin"]
 _HEAD_NAMES = ("classifier.", "pooler.")
 _TOKENISED_AT_ONCE = 8192
 
@@ -39,7 +27,7 @@ class Checkpoint:
         self._name = name
         self._max_length = max_length
         is_local = Path(name).expanduser().is_dir()
-        self._folder = Path(name).expanduser().absolute() if is_local else _download(name)
+        self._folder = hub.model_folder(name, weights=True)
         self.reference = str(self._folder) if is_local else name
         self.revision = None if is_local else self._folder.name
         with self._reading():
@@ -114,19 +102,6 @@ class Checkpoint:
         except Exception as error:  # each file's parser has errors of its own
             cause = str(error).partition("\n")[0]
             raise InputError(f"model {self._name!r} cannot be read as a transformers checkpoint: {cause}") from error
-
-
-def _download(name: str) -> Path:
-    if name.startswith(("/", ".", "~")):
-        raise InputError(f"model is {name!r}: there is no such folder")
-    return hub.fetch(
-        name,
-        kind="model",
-        attempts=[[*_SMALL_FILES, weights] for weights in _WEIGHT_FILES],
-        is_complete=lambda folder: any((folder / weights).exists() for weights in _WEIGHT_FILES),
-        failure=f"model {name!r} is not a folder, is not cached and could not be downloaded",
-        remedy="Check the name or, offline, give --model a folder that holds the checkpoint",
-    )
 
 
 @contextmanager

@@ -8,10 +8,10 @@ import time
 
 import pytest
 
-from flip.cli.wording import rounded_up
 from flip.config import DEMO_MODEL
 from flip.errors import InputError
 from flip.tasks.models import Checkpoint
+from flip.wording import rounded_up
 
 FLIP = [sys.executable, "-m", "flip"]
 ACCOUNT = ["account", "--examples", 16837, "--batch-size", 550, "--steps", 155]
@@ -28,7 +28,7 @@ def flags(settings):
     return [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
 
 
-@pytest.mark.parametrize("command", [[], ["simulate"], ["resume"], ["account"]])
+@pytest.mark.parametrize("command", [[], ["simulate"], ["resume"], ["account"], ["report"], ["dashboard"]])
 def test_help_has_an_example_and_imports_nothing_heavy(command):
     result = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "flip", *command, "--help"], capture_output=True, text=True

@@ -17,7 +17,7 @@ class StopAfter(Observer):
     def __init__(self, steps):
         self.left = steps
 
-    def stepped(self, client):
+    def stepped(self, *_):
         self.left -= 1
         if not self.left:
             raise KeyboardInterrupt

@@ -1,5 +1,6 @@
 """Numbers as people read them."""
 
+import math
 from decimal import ROUND_CEILING, Context
 
 
@@ -16,3 +17,17 @@ def duration(seconds: float) -> str:
     if seconds < 90:
         return f"{max(5, 5 * round(seconds / 5))} seconds"
     return f"{seconds / 60:.0f} minutes" if seconds < 90 * 60 else f"{seconds / 3600:.1f} hours"
+
+
+def percent_up(rate: float) -> str:
+    """A bound on a rate, to a tenth of a percent and never below it."""
+    return f"{math.ceil(rate * 1000) / 10:g}%"
+
+
+def size(count: float) -> str:
+    return f"{count / 1e6:.0f} MB" if count < 1e9 else f"{count / 1e9:.1f} GB"
+
+
+def strength(epsilon: float) -> str:
+    """The three tiers of Ponomareva et al., How to DP-fy ML."""
+    return "strong" if epsilon <= 1 else "reasonable" if epsilon <= 10 else "weak"

@@ -1,0 +1,1 @@
+"""What a plan or a finished run means: forecasts, totals and the privacy report."""

@@ -1,0 +1,109 @@
+"""The privacy report's facts, derived from a run folder. Their JSON is all that an auditor needs."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import ValidationError
+
+from flip.accounting import advantage, risk
+from flip.analysis.totals import Total, data_of, totals
+from flip.errors import InputError
+from flip.mechanism import Accountant, Adjacency, PrivacyPlan, Sampler
+from flip.runs import RoundRecord, Run
+from flip.summary import ClientSummary, Status
+from flip.terms import Record
+
+FALSE_ALARM_RATES = (0.001, risk.FALSE_ALARMS, 0.1)
+
+
+class ClientFacts(Record):
+    client: int
+    examples: int
+    steps: int
+    epsilon: float | None  # of those steps
+    budget: float | None
+    plan: PrivacyPlan | None
+
+
+class Risk(Record):
+    """The worst over all clients, for the steps taken."""
+
+    detection: tuple[tuple[float, float], ...]  # false-positive rates, each with the highest true-positive rate
+    advantage: float
+    gaussian_mu: float | None
+    gaussian_fit_error: float | None
+
+
+class Report(Record):
+    format_version: Literal[1] = 1
+    name: str
+    run_id: str
+    status: Status
+    task: str
+    model: str
+    planned_rounds: int
+    epsilon: float | None
+    delta: float | None
+    adjacency: Adjacency | None
+    accountant: Accountant | None
+    sampler: Sampler | None
+    clients: tuple[ClientFacts, ...]  # worst first
+    rounds: tuple[RoundRecord, ...]
+    risk: Risk | None
+    totals: tuple[Total, ...]  # over the known runs on this data, this one included
+    warnings: tuple[str, ...]
+    environment: dict[str, Any]
+
+
+def build_report(run: Run, known: Iterable[Run]) -> Report:
+    summary = run.summary
+    try:
+        clients = sorted((_client_facts(run, each) for each in summary.clients), key=lambda each: -(each.epsilon or 0))
+        return Report(
+            **summary.model_dump(include=set(Report.model_fields) - {"clients", "rounds"}),
+            name=run.path.name,
+            run_id=run.run_id,
+            clients=tuple(clients),
+            rounds=tuple(run.rounds),
+            risk=_risk({replace(each.plan, steps=each.steps) for each in clients if each.plan and each.steps}),
+            totals=tuple(totals([run, *(other for other in known if data_of(other.config) == data_of(run.config))])),
+            environment=run.environment,
+        )
+    except (ValidationError, IndexError):
+        raise InputError(f"{run.path} is damaged: its files do not agree. Restore it from a copy") from None
+
+
+def _client_facts(run: Run, client: ClientSummary) -> ClientFacts:
+    """The plan is the one in the client's own last release, if a finished round has one."""
+    plan = budget = None
+    if client.epsilon is not None:
+        budget = run.config.budget(client.client).epsilon
+        released = (
+            each.plan for record in reversed(run.rounds) for each in record.releases if each.client == client.client
+        )
+        plan = next((each for each in released if isinstance(each, PrivacyPlan)), None) or PrivacyPlan(
+            examples=client.examples,
+            batch_size=run.summary.batch_size,
+            steps=client.planned_steps,
+            mechanism=run.config.mechanism(),
+            clip_norm=run.config.clip_norm,
+            noise_multiplier=client.noise_multiplier,
+        )
+    return ClientFacts(**client.model_dump(include=set(ClientFacts.model_fields)), budget=budget, plan=plan)
+
+
+def _risk(plans: set[PrivacyPlan]) -> Risk | None:
+    if not plans:
+        return None
+    rates = np.max([risk.detection_rates(plan, np.array(FALSE_ALARM_RATES)) for plan in plans], axis=0)
+    fits = [risk.gaussian_fit(plan) for plan in plans if plan.mechanism.accountant == "pld"]
+    fit = max(fits, key=lambda each: each.mu, default=None)
+    fit = fit if fit and np.isfinite(fit.mu) else None
+    return Risk(
+        detection=tuple(zip(FALSE_ALARM_RATES, rates.tolist(), strict=True)),
+        advantage=max(map(advantage, plans)),
+        gaussian_mu=fit.mu if fit else None,
+        gaussian_fit_error=fit.error if fit else None,
+    )

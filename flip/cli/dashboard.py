@@ -1,0 +1,18 @@
+"""`flip dashboard`."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def dashboard(
+    port: Annotated[int | None, typer.Option(min=1, max=65535, help="Default: the first free one from 8501.")] = None,
+    runs: Annotated[Path, typer.Option(help="Where new runs go.")] = Path("runs"),
+) -> None:
+    """Open the privacy panel, on this machine only."""
+    os.environ["FLIP_RUNS_DIR"] = str(runs.expanduser().absolute())
+    options = [f"--server.port={port}"] if port else []
+    os.execv(sys.executable, [sys.executable, "-P", "-m", "flip.ui", *options])

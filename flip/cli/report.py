@@ -1,0 +1,68 @@
+"""`flip report`."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from flip.cli import options
+from flip.cli.outcome import reporting
+from flip.errors import InputError, RunError
+
+if TYPE_CHECKING:
+    from flip.analysis.prose import Format
+    from flip.analysis.report import Report
+
+_FORMATS: dict[str, "Format"] = {"md": "md", "markdown": "md", "html": "html", "htm": "html", "json": "json"}
+
+
+def report(
+    run: Annotated[Path, typer.Argument(help="The run's folder, or a report saved as JSON.", show_default=False)],
+    format: Annotated[
+        str | None, typer.Option(help="markdown, html or json. Default: by --out, else markdown.")
+    ] = None,
+    out: Annotated[Path | None, typer.Option(help="A new file to write, in place of standard output.")] = None,
+    verify: Annotated[bool, typer.Option("--verify", help="Recompute each epsilon; fail on a mismatch.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Write a run's privacy report, or check it."""
+    with reporting(as_json) as outcome:
+        from flip.analysis.prose import render
+        from flip.analysis.verify import mismatches
+
+        name = (format or (out and out.suffix[1:]) or "md").lower()
+        if name not in _FORMATS:
+            raise InputError(f"format is {name!r}: give --format markdown, html or json")
+        facts = _load(run)
+        outcome.result = facts.model_dump(mode="json")
+        if verify:
+            if found := mismatches(facts):
+                raise RunError("\n  ".join(["the record does not verify:", *found]))
+            print("Every recorded epsilon follows from its client's plan, and is within its budget.", file=sys.stderr)
+        if out:
+            _write_new(out, render(facts, _FORMATS[name]))
+        elif not as_json and (format or not verify):
+            print(render(facts, _FORMATS[name]), end="")
+
+
+def _load(path: Path) -> "Report":
+    from flip.analysis.report import Report, build_report
+    from flip.analysis.totals import readable
+    from flip.runs import RunFolder, known_runs
+
+    if not path.is_file():
+        folder = RunFolder(path)
+        return build_report(folder.read(), readable(known_runs(folder.path.parent)))
+    try:
+        return Report.model_validate_json(path.read_bytes())
+    except ValueError:
+        raise InputError(f"{path} is not a report in JSON: give a run folder, or what --format json wrote") from None
+
+
+def _write_new(path: Path, text: str) -> None:
+    try:
+        with path.open("x", encoding="utf-8") as file:
+            file.write(text)
+    except OSError as error:
+        raise InputError(f"out is {path}: {error.strerror}. Choose another file") from None

@@ -1,0 +1,1 @@
+"""The panel's pages. Streamlit runs each as a script."""

@@ -1,0 +1,94 @@
+"""Compare: runs side by side, and what they add up to."""
+
+from statistics import fmean
+
+import streamlit as st
+
+from flip.analysis import comparison, totals
+from flip.analysis.document import markdown_text
+from flip.runs import Run, known_runs
+from flip.ui import charts
+from flip.ui.parts import invite_a_first_run, names_of, runs_directory
+
+
+def show(runs: list[Run], names: list[str]) -> None:
+    for reason in comparison.incomparable(runs):
+        st.warning(reason)
+    if metrics := list(dict.fromkeys(name for run in runs for name in run.summary.metrics)):
+        metric = st.selectbox("Metric", metrics) if len(metrics) > 1 else metrics[0]
+        left, right = st.columns(2, gap="large")
+        with left:
+            show_curves(runs, names, metric)
+        with right:
+            show_trade_off(runs, names, metric)
+    else:
+        st.info("None of these runs has finished a round yet.")
+
+    st.subheader("Settings that differ")
+    if differences := comparison.differences(runs):
+        columns = {
+            name.replace("_", " "): ["" if each is None else str(each) for each in values]
+            for name, values in differences.items()
+        }
+        st.dataframe({"Run": names, **columns}, hide_index=True)
+    else:
+        st.caption("None.")
+
+
+def show_curves(runs: list[Run], names: list[str], metric: str) -> None:
+    st.subheader("Round by round")
+    title = charts.metric_title(metric)
+    rows = [
+        {"Round": record.round, title: 100 * record.metrics[metric], "Run": name}
+        for run, name in zip(runs, names, strict=True)
+        for record in run.rounds
+        if metric in record.metrics
+    ]
+    charts.lines(rows, "Round", title, "Run", from_zero=False)
+
+
+def show_trade_off(runs: list[Run], names: list[str], metric: str) -> None:
+    st.subheader("What privacy costs")
+    title = charts.metric_title(metric)
+    scored = [
+        (run, name)
+        for run, name in zip(runs, names, strict=True)
+        if run.summary.status == "completed" and metric in run.summary.metrics
+    ]
+    baselines = [100 * run.summary.metrics[metric] for run, _ in scored if run.summary.epsilon is None]
+    private = [(run, name) for run, name in scored if run.summary.epsilon]
+    if not private:
+        st.caption("This needs a completed private run.")
+        return
+    rows = [
+        {"Epsilon": run.summary.epsilon, title: 100 * run.summary.metrics[metric], "Run": name, "Settings": variant}
+        for (run, name), variant in zip(private, comparison.variant_names([run for run, _ in private]), strict=True)
+    ]
+    charts.trade_off(rows, title, fmean(baselines) if baselines else None)
+    st.caption(
+        "Completed runs only. A bar spans the repeats of one setting."
+        + ("" if baselines else " Add a run with no privacy to see the baseline.")
+    )
+
+
+def show_totals(chosen: list[Run], known: list[Run]) -> None:
+    st.subheader("What the runs add up to")
+    st.caption("Every run on the same data spends again. These sums count all known runs, chosen above or not.")
+    for data, title in {totals.data_of(run.config): run.summary.task for run in chosen}.items():
+        sentences = totals.describe(totals.totals(run for run in known if totals.data_of(run.config) == data))
+        st.write(f"**{markdown_text(title)}**: {' '.join(sentences)}")
+
+
+folders = known_runs(runs_directory())
+known = totals.readable(folders)
+labels = names_of([folder.path for folder in folders])
+by_name = {labels[run.path]: run for run in known}
+if unreadable := [name for name in labels.values() if name not in by_name]:
+    st.warning(
+        f"Damaged or still starting, so left out of the charts and the sums: {markdown_text(', '.join(unreadable))}"
+    )
+if not folders:
+    invite_a_first_run()
+elif picked := st.multiselect("Runs", list(by_name), default=list(by_name)[:4]):
+    show([by_name[name] for name in picked], picked)
+    show_totals([by_name[name] for name in picked], known)

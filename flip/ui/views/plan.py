@@ -1,0 +1,171 @@
+"""Plan: choose a budget, see what it means, launch."""
+
+from pathlib import Path
+
+import streamlit as st
+
+from flip import wording
+from flip.accounting import advantage
+from flip.accounting.risk import detection_rate
+from flip.analysis import choices, prose, totals
+from flip.analysis.document import markdown_text
+from flip.analysis.forecast import forecast
+from flip.config import RunConfig
+from flip.runs import known_runs, new_run_name
+from flip.runtime.launcher import Launch
+from flip.runtime.preview import Preview, preview
+from flip.summary import ClientSummary
+from flip.tasks.loading import load_task, with_absolute_paths
+from flip.tasks.task import Task
+from flip.ui import charts, plan_form
+from flip.ui.parts import explaining, runs_directory
+
+_DATA_SETTINGS = {"task", "glue_dir", "data", "eval_data", "text_column", "pair_column", "label_column", "labels"}
+_MOST_CLIENTS_CHARTED = 8
+
+
+def show(answers: plan_form.Answers) -> None:
+    config = with_absolute_paths(RunConfig(**answers.settings))
+    changed = [path.stat().st_mtime_ns for path in (config.data, config.eval_data) if path and path.exists()]
+    task = cached_task(config.model_dump_json(include=_DATA_SETTINGS), changed)
+    if answers.detection:
+        sizes = [len(shard) for shard in preview(config.replace(no_privacy=True), task).shards]
+        config = config.replace(epsilon=choices.epsilon_within(answers.detection, config, sizes))
+    planned = preview(config, task)
+
+    show_guarantee(planned, answers.rows_a_person)
+    show_clients(planned)
+    with explaining():
+        show_launch(config, planned)
+    if not config.no_privacy:
+        show_spending(planned)
+        show_alternatives(planned.config, min(planned.planned.clients, key=lambda client: client.examples))
+
+
+@st.cache_resource(max_entries=2, show_spinner="Reading the data")
+def cached_task(settings: str, changed: list[int]) -> Task:
+    return load_task(RunConfig.model_validate_json(settings))
+
+
+def show_guarantee(planned: Preview, rows_a_person: int) -> None:
+    summary = planned.planned
+    st.subheader("What this means")
+    if summary.epsilon is None or summary.delta is None:
+        st.error("No privacy: this run protects nothing. Use it as a baseline, on data that may be public.")
+        return
+    detection = choices.worst_detection(planned.config, [client.examples for client in summary.clients])
+    left, middle, right = st.columns(3)
+    left.metric("Epsilon, worst client", wording.rounded_up(summary.epsilon))
+    middle.metric("Protection", wording.strength(summary.epsilon).capitalize())
+    right.metric("Detection, at most", wording.percent_up(detection))
+    st.write(
+        f"{prose.risk_sentence(detection)} The guarantee is {wording.guarantee(summary.epsilon, summary.delta, summary.adjacency)}."
+    )
+    if rows_a_person > 1:
+        bound = prose.group_bound(summary.epsilon, summary.delta, rows_a_person)
+        st.warning(f"For a person with {rows_a_person} rows this weakens to {bound}.")
+    for warning in summary.warnings:
+        st.warning(markdown_text(warning))
+
+
+def show_clients(planned: Preview) -> None:
+    summary = planned.planned
+    rows = [
+        {"Client": each.client, "Examples": f"{each.examples:,}", "Steps": each.steps}
+        | (
+            {"Noise multiplier": f"{each.noise_multiplier:g}", "Epsilon": wording.rounded_up(each.epsilon)}
+            if each.epsilon is not None
+            else {}
+        )
+        for each in summary.clients
+    ]
+    st.dataframe(rows, hide_index=True)
+    smallest = min(summary.clients, key=lambda client: client.examples)
+    if summary.epsilon is not None and 2 * summary.batch_size > smallest.examples:
+        st.warning(
+            f"Client {smallest.client} is small for this batch size: each step takes over half of its "
+            f"{smallest.examples:,} examples, so sampling hides little and it takes few steps."
+        )
+
+
+def show_launch(config: RunConfig, planned: Preview) -> None:
+    cost = forecast(planned.config, planned.task, planned.planned)
+    left, middle, right = st.columns(3)
+    left.metric("Time, roughly", wording.duration(cost.seconds), help="On this machine's processor, with no GPU.")
+    middle.metric("Peak memory, roughly", wording.size(cost.peak_bytes))
+    right.metric("Sent each round", wording.size(cost.bytes_a_round), help="Weights to the clients, and updates back.")
+
+    earlier = [
+        run
+        for run in totals.readable(known_runs(runs_directory()))
+        if totals.data_of(run.config) == totals.data_of(config)
+    ]
+    if sums := totals.totals(earlier):
+        st.warning(f"Each run spends again. On this data so far: {' '.join(totals.describe(sums))}")
+    with st.container(horizontal=True):
+        launch = st.button("Launch", type="primary")
+        st.download_button("Download the settings (TOML)", config.to_toml(), "flip.toml", on_click="ignore")
+    st.caption("Nothing is trained or spent until you launch. The same run from a terminal:")
+    st.code(config.to_command(), language="sh", wrap_lines=True)
+    if launch:
+        # A second click finds the same folder, and only the first launch of a folder starts anything.
+        folder = st.session_state.setdefault("launching", str(runs_directory().resolve() / new_run_name(config)))
+        Launch(Path(folder)).start(config)
+        st.session_state["chosen_run"] = folder
+        st.switch_page("views/run.py")
+
+
+def show_spending(planned: Preview) -> None:
+    st.subheader("Epsilon by round")
+    clients = planned.planned.clients
+    rows = [
+        {"Round": round, "Epsilon spent": epsilon, "Client": each.client}
+        for each in clients[:_MOST_CLIENTS_CHARTED]
+        for round, epsilon in choices.epsilon_by_round(planned.config, each.client, each.examples).items()
+    ]
+    charts.lines(rows, "Round", "Epsilon spent", "Client")
+    st.caption(
+        "Clients of one size and budget share a line."
+        + (" These are the first eight." * (len(clients) > _MOST_CLIENTS_CHARTED))
+    )
+
+
+def show_alternatives(config: RunConfig, client: ClientSummary) -> None:
+    """Drawn piece by piece, so that a new answer need not wait for the last of these calibrations."""
+    st.subheader("The accountants side by side")
+    st.caption(
+        f"For the smallest client, number {client.client}, at the same epsilon. Less noise gives a better model."
+    )
+    table, rows = st.empty(), []
+    for accountant, plan in choices.by_accountant(config, client.client, client.examples):
+        rows.append(
+            {
+                "Accountant": accountant.upper(),
+                "Sampler": plan.mechanism.sampler if plan else "",
+                "Noise multiplier": f"{plan.noise_multiplier:g}" if plan else "cannot prove it",
+                "Detection": wording.percent_up(detection_rate(plan)) if plan else "",
+                "Advantage": wording.percent_up(advantage(plan)) if plan else "",
+            }
+        )
+        table.dataframe(rows, hide_index=True)
+    st.caption("Advantage is the most by which an attacker's detections can exceed its false alarms, at any threshold.")
+
+    st.subheader("Noise and batch size")
+    chart, points = st.empty(), []
+    noise = "Noise a step (% of clip norm)"
+    for plan in choices.by_batch_size(config, client.client, client.examples):
+        share = 100 * plan.noise_multiplier / plan.batch_size
+        points.append({"Batch size (examples)": plan.batch_size, noise: share, "Accountant": config.accountant.upper()})
+        with chart:
+            charts.lines(points, "Batch size (examples)", noise, "Accountant", log_x=True)
+    st.caption("A larger batch averages the noise over more examples, but leaves fewer steps to learn in.")
+
+
+form, meaning = st.columns([2, 3], gap="large")
+with form:
+    answers = plan_form.ask()
+with meaning, explaining():
+    if st.session_state["plan_task"] == plan_form.OWN_FILE and "data" not in answers.settings:
+        st.info("Give the path of a file of texts and labels: CSV, TSV, JSON, Parquet or Excel.")
+    else:
+        show(answers)
