@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
-from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -155,11 +154,16 @@ class RunFolder:
     def read(self) -> Run:
         """For any reader, at any time. A run that says it is going but has no writer was killed, and is stopped."""
         run_id, config = self.read_config()
-        was_busy, rounds, summary = self.is_busy(), self.read_rounds(), self.read_summary()
+        # In this order: a writer adds a round's line before it counts the round.
+        was_busy, summary, rounds = self.is_busy(), self.read_summary(), self.read_rounds()
         if summary is None:
             raise InputError(f"{self.path} has no {_STATUS} yet: flip resume writes it")
         with self._reading(_ROUNDS):
-            summary = reduce(Summary.with_receipt, (each for record in rounds for each in record.releases), summary)
+            if len(rounds) < summary.rounds:
+                raise ValueError(f"it has {len(rounds)} of the {summary.rounds} finished rounds")
+            for receipt in (each for record in rounds for each in record.releases):
+                if receipt.steps > summary.clients[receipt.client - 1].steps:
+                    summary = summary.with_receipt(receipt)
         if summary.status in ("planned", "running") and not (was_busy or self.is_busy()):
             summary = summary.changed(status="stopped")
         return Run(self.path, run_id, config, summary, rounds, self.read_environment())

@@ -72,3 +72,10 @@ def settings(checkpoint, tmp_path):
         "device": "cpu",
         "out": tmp_path / "run",
     }
+
+
+@pytest.fixture
+def own_state(tmp_path, monkeypatch):
+    """As a user who has started no run yet."""
+    monkeypatch.setenv("FLIP_STATE_DIR", str(tmp_path / "state"))
+    monkeypatch.setenv("FLIP_RUNS_DIR", str(tmp_path))

@@ -1,4 +1,4 @@
-"""What a membership attacker can achieve. These bounds belong to the mechanism, whichever accountant chose its noise."""
+"""What a membership attacker can achieve. The bounds are the mechanism's, whichever accountant chose its noise."""
 
 import math
 from dataclasses import asdict, dataclass

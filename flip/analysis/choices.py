@@ -1,4 +1,4 @@
-"""What a practitioner's choices would mean, before anything runs. It reads sizes, never examples, and spends nothing."""
+"""What a choice would mean, before anything runs. It reads sizes, never examples, and spends nothing."""
 
 from collections.abc import Iterator
 from decimal import ROUND_FLOOR, Context

@@ -196,12 +196,13 @@ def _risk(report: Report) -> Section:
     points = [
         "These bounds hold for any attacker, even one who knows every other example. They come from the mechanism's "
         "whole privacy profile, as a single epsilon and delta would give looser ones.",
-        f"Detection can exceed false alarms by at most {wording.percent_up(risk.advantage)} (the membership advantage).",
+        f"The membership advantage, detections less false alarms, is at most {wording.percent_up(risk.advantage)}.",
     ]
     if risk.gaussian_mu is not None and risk.gaussian_fit_error is not None:
         points.append(
             f"In Gaussian-DP terms mu is {wording.rounded_up(risk.gaussian_mu)}, for false-alarm rates from one in a "
-            f"million to a half. That curve overstates detection by up to {wording.percent_up(risk.gaussian_fit_error)}."
+            "million to a half. That curve overstates detection by up to "
+            f"{wording.percent_up(risk.gaussian_fit_error)}."
         )
     return Section("Risk", [Table(("False alarms", "Most that can be detected"), rows), points])
 
@@ -216,7 +217,7 @@ def _accounting(report: Report) -> Section:
         "Accounting",
         [
             [
-                "Mechanism: DP-SGD. The noise on the sum of clipped gradients has deviation noise multiplier times clip norm.",
+                "Mechanism: DP-SGD. The noise on the clipped sum has deviation noise multiplier times clip norm.",
                 f"Sampler: {report.sampler}. {SAMPLERS[str(report.sampler)]}",
                 f"Accountant: {ACCOUNTANTS[str(report.accountant)]}",
                 "Assumed: batches stay secret, and sizes are public. No credit is taken for the choice of clients.",

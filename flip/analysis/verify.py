@@ -1,4 +1,4 @@
-"""Recomputes every epsilon of a report from its plans. That shows the record is consistent, not that it was followed."""
+"""Recomputes every epsilon of a report from its plans. That shows a consistent record, not that it is true."""
 
 import math
 from collections.abc import Iterator

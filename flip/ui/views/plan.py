@@ -58,9 +58,8 @@ def show_guarantee(planned: Preview, rows_a_person: int) -> None:
     left.metric("Epsilon, worst client", wording.rounded_up(summary.epsilon))
     middle.metric("Protection", wording.strength(summary.epsilon).capitalize())
     right.metric("Detection, at most", wording.percent_up(detection))
-    st.write(
-        f"{prose.risk_sentence(detection)} The guarantee is {wording.guarantee(summary.epsilon, summary.delta, summary.adjacency)}."
-    )
+    guarantee = wording.guarantee(summary.epsilon, summary.delta, summary.adjacency)
+    st.write(f"{prose.risk_sentence(detection)} The guarantee is {guarantee}.")
     if rows_a_person > 1:
         bound = prose.group_bound(summary.epsilon, summary.delta, rows_a_person)
         st.warning(f"For a person with {rows_a_person} rows this weakens to {bound}.")

@@ -81,9 +81,7 @@ def show_halt(run: Run, launch: Launch) -> None:
         if launch.log.exists():
             st.caption(f"The clients' own log, which may hold private details: {markdown_text(launch.log)}")
     else:
-        st.info(
-            f"{'Paused' if paused else 'Stopped'} after {summary.rounds} of {summary.planned_rounds} rounds. Going on stays within the budget."
-        )
+        st.info(f"The run is {summary.status}. Going on stays within the budget that it began with.")
     with st.container(horizontal=True):
         if st.button("Continue" if paused else "Resume", type="primary"):
             launch.resume()

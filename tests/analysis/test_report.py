@@ -1,0 +1,127 @@
+import json
+import shutil
+from html.parser import HTMLParser
+
+import pytest
+from markdown_it import MarkdownIt
+from typer.testing import CliRunner
+
+import flip
+from flip.analysis import comparison, prose, totals
+from flip.analysis.report import build_report
+from flip.cli.main import app
+from flip.runs import RunFolder, known_runs
+
+MARKUP = "<img src=x onerror=alert(1)> [a](http://b.example) **c** | `d` $e$ www.f.example"
+
+pytestmark = pytest.mark.usefixtures("own_state")
+
+
+def simulate(settings, name="run", **changes):
+    out = settings["out"].with_name(name)
+    return RunFolder(flip.simulate(flip.RunConfig(**settings | {"out": out} | changes)).run).read()
+
+
+def report(*arguments, status=0):
+    result = CliRunner().invoke(app, ["report", *map(str, arguments)])
+    assert result.exit_code == status, result.output
+    return result
+
+
+def test_the_report_gives_the_worst_client_first_and_verifies_in_every_form(settings, tmp_path):
+    run = simulate(settings, epsilon="1,4,2", fraction=0.7, rounds=5)
+    facts = json.loads(report(run.path, "--json", "--verify").stdout)
+    assert [client["budget"] for client in facts["clients"]] == [4, 2, 1]
+    assert facts["epsilon"] == facts["clients"][0]["epsilon"] == run.summary.epsilon
+    by_class = facts["rounds"][-1]["class_accuracy"]
+    assert min(by_class.values()) <= run.summary.metrics["accuracy"] <= max(by_class.values())
+    text = report(run.path).stdout
+    for title in ["In short", "Setting", "Unit", "Guarantee", "Accounting", "Not covered", "Risk", "Audit", "Hazards"]:
+        assert f"## {title}" in text
+    report(run.path, "--out", tmp_path / "saved.json")
+    assert "Every recorded epsilon follows" in report(tmp_path / "saved.json", "--verify").stderr
+    assert "File exists" in report(run.path, "--out", tmp_path / "saved.json", status=2).stderr
+
+
+def halve(key):
+    return lambda record: record.update({key: type(record[key])(record[key] / 2)})
+
+
+@pytest.mark.parametrize(
+    ("where", "change"),
+    [
+        (lambda facts: facts, halve("epsilon")),
+        (lambda facts: facts, halve("delta")),
+        (lambda facts: facts, lambda facts: facts.update(adjacency="replace-one")),
+        (lambda facts: facts["rounds"], list.pop),
+        (lambda facts: facts["clients"], list.pop),
+        (lambda facts: facts["clients"][1], halve("epsilon")),
+        (lambda facts: facts["clients"][1], halve("steps")),
+        (lambda facts: facts["clients"][1], halve("budget")),
+        (lambda facts: facts["clients"][1]["plan"], halve("noise_multiplier")),
+        (lambda facts: facts["rounds"][0]["releases"][0], halve("epsilon")),
+        (lambda facts: facts["rounds"][0]["releases"][0]["plan"], halve("noise_multiplier")),
+    ],
+)
+def test_a_changed_report_fails_to_verify(settings, tmp_path, where, change):
+    facts = json.loads(report(simulate(settings).path, "--json").stdout)
+    change(where(facts))
+    (tmp_path / "changed.json").write_text(json.dumps(facts))
+    assert "does not verify" in report(tmp_path / "changed.json", "--verify", status=1).stderr
+
+
+@pytest.mark.parametrize("name", ["rounds.jsonl", "status.json", "config.json"])
+def test_a_changed_run_folder_fails_to_verify(settings, name):
+    run = simulate(settings)
+    file = run.path / name
+    claimed = "3.0" if name == "config.json" else repr(run.summary.epsilon)
+    file.write_text(file.read_text().replace(claimed, "1.0"))
+    assert "does not verify" in report(run.path, "--verify", status=1).stderr
+
+
+def test_a_paused_run_verifies_and_a_baseline_claims_nothing(settings):
+    report(simulate(settings, pause=True, accountant="fsrdp").path, "--verify")
+    baseline = simulate(settings, "baseline", epsilon=None, no_privacy=True)
+    assert "No privacy" in report(baseline.path).stdout
+    assert "no epsilon to verify" in report(baseline.path, "--verify", status=1).stderr
+
+
+class Page(HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.text = set(), ""
+        self.feed(text)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_names_and_labels_stay_text(settings):
+    facts = build_report(simulate(settings), [])
+    last = facts.rounds[-1].model_copy(update={"class_accuracy": {MARKUP: 0.5}})
+    facts = facts.model_copy(update={"name": MARKUP, "task": MARKUP, "warnings": (MARKUP,), "rounds": (last,)})
+    from_markdown = MarkdownIt().enable("table").render(prose.render(facts, "md"))
+    for page in (Page(prose.render(facts, "html")), Page(from_markdown)):
+        assert not page.tags & {"img", "a", "strong", "code", "script", "link"}
+        assert page.text.replace("\u2060", "").count(MARKUP) >= 5
+
+
+def test_runs_on_the_same_data_add_up_wherever_they_are(settings, tmp_path):
+    one, other = simulate(settings, "one"), simulate(settings, out=tmp_path / "far" / "away", epsilon=1)
+    shutil.copytree(one.path, tmp_path / "copy")
+    simulate(settings, "replace", adjacency="replace-one")
+    found = {each.adjacency: each for each in build_report(one, totals.readable(known_runs(tmp_path))).totals}
+    assert (found["add-remove"].runs, found["replace-one"].runs) == (2, 1)
+    assert found["add-remove"].epsilon == pytest.approx(one.summary.epsilon + other.summary.epsilon)
+    assert found["add-remove"].delta == 2e-6
+
+
+def test_only_the_settings_that_differ_are_listed(settings):
+    runs = [simulate(settings, "one"), simulate(settings, "other", delta=1e-5, seed=1)]
+    assert comparison.differences(runs) == {"delta": [1e-6, 1e-5], "seed": [0, 1]}
+    assert comparison.variant_names(runs) == ["delta 1e-06", "delta 1e-05"]
+    [reason] = comparison.incomparable(runs)
+    assert reason.startswith("Delta differs")
