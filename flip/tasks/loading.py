@@ -6,6 +6,8 @@ from pathlib import Path
 
 from flip.config import RunConfig
 from flip.tasks.demo import load_demo
+from flip.tasks.files.table import Layout
+from flip.tasks.files.task import load_files
 from flip.tasks.glue import load_glue
 from flip.tasks.task import Task
 
@@ -19,10 +21,22 @@ def with_absolute_paths(config: RunConfig) -> RunConfig:
 
 
 def load_task(config: RunConfig) -> Task:
-    task = load_demo() if config.task == "demo" else load_glue(config.task, config.glue_dir)
+    task = _load_whole(config)
     return replace(
         task,
         train=task.train.at_most(config.max_examples, config.seed),
         # The same rows for every seed, so that runs can be compared.
         evaluation={name: split.at_most(config.max_eval_examples, 0) for name, split in task.evaluation.items()},
     )
+
+
+def _load_whole(config: RunConfig) -> Task:
+    if config.data:
+        layout = Layout(
+            text_column=config.text_column,
+            pair_column=config.pair_column,
+            label_column=config.label_column,
+            labels=config.labels,
+        )
+        return load_files(config.data, config.eval_data, layout)
+    return load_demo() if config.task == "demo" else load_glue(config.task, config.glue_dir)
