@@ -89,6 +89,7 @@ SAVED = {
     "gaps.csv": delimited(
         line for text, label in [HEADER, *ROWS] for line in (["", text, "", label, ""], ["", ""], [])
     ),
+    "look-alikes.csv": CLEAN.replace("é", "e\u0301").replace(" ", "\xa0"),
     "label-case.csv": CLEAN.replace(",bad\n", ", BAD\xa0\n", 1),
     "lines.jsonl": "\n".join(map(json.dumps, RECORDS)) + "\n\n",
     "lines.json": "\n".join(map(json.dumps, RECORDS)),
@@ -161,7 +162,7 @@ def test_columns_are_chosen_by_name_or_number(read, text, pair, label):
 
 
 def test_many_numbered_classes_sort_as_numbers(read):
-    reading = read("".join(f"text number {row},{row % 12}{'.0' * (row > 20)}\n" for row in range(36)))
+    reading = read("".join(f"text number {row},{row % 12}{('', '.0', '.0e+00')[row // 12]}\n" for row in range(36)))
     assert reading.label_names == tuple(map(str, range(12)))
     assert reading.labels == [row % 12 for row in range(36)]
 
@@ -228,6 +229,7 @@ WRONG = [
     ("a.csv", START + "a,SECRET is what I say here\n", "line 14: the label .* reads like text"),
     ("a.csv", START + "SECRET,0.5\n", "line 14: the label .* a fraction"),
     ("a.csv", START + "SECRET,#N/A\n", "line 14: the label .* error value"),
+    ("a.csv", CLEAN + "SECRET,good.\n", "line 9: the label .* a full stop"),
     ("a.csv", START + "Total,6\n", "line 14: the label .* totals"),
     ("a.csv", "text,label\n" + "".join(f"a b,SECRET{row}\n" for row in range(9)), "9 different values in 9 rows"),
     ("a.csv", "text,user\n" + BODY, "no column clearly holds the labels"),

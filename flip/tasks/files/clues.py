@@ -44,6 +44,9 @@ def name_key(name: str) -> str:
 def label_spelling(label: str) -> str:
     """Without odd spaces, and without the '.0' that a column of floats gives whole numbers."""
     plain = " ".join(unicodedata.normalize("NFKC", label).replace("\u200b", "").replace("\u2212", "-").split())
+    # NumPy's savetxt writes 1 as 1.000000000000000000e+00.
+    if re.fullmatch(r"-?\d+(\.\d+)?[eE][+-]\d\d?", plain) and float(plain).is_integer():
+        return str(int(float(plain)))
     return re.sub(r"^(?:\+|(-))?(\d+)(?:[.,]0{1,2})?$", r"\1\2", plain)
 
 

@@ -76,12 +76,12 @@ def _check_classes(table: Table, position: int, keys: list[str]) -> None:
         row = first_rows[key]
         if _SPREADSHEET_ERROR.fullmatch(key):
             cause = "is a spreadsheet's error value"
+        elif (bare := key.strip(".\"'")) != key and bare in counts:
+            cause = "differs from another only in its quotes or a full stop"
         elif len(key) > _LONGEST_NAME or (count == 1 and not clues.is_short(key)) or re.search(r"\w@\w+\.\w", key):
             cause = "reads like text or an identifier, and labels become public"
         elif clues.is_number(key) and not re.fullmatch(r"-?\d+", key):
             cause = "is a fraction, and only classes can be learnt from a file"
-        elif (bare := key.strip(".\"'")) != key and bare in counts:
-            cause = "differs from another only in its quotes or a full stop"
         elif count == 1 and row is table.rows[-1] and clues.name_key(row.filled[0]) in ("total", "grand total", "sum"):
             cause = "is in what looks like a row of totals"
         elif count == 1 and len(keys) > 10 and numeric != clues.is_number(key) and key not in clues.MISSING_WORDS:

@@ -1,5 +1,6 @@
 """What every format is read into, and what the user has said about it."""
 
+import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -66,7 +67,9 @@ def _as_text(value: object) -> str:
     """A value reads the same whether its format has types or not."""
     match value:
         case str():
-            return value.replace("\r\n", "\n").strip().lstrip("\ufeff")
+            # Cased tokenizers would tell apart spaces and accents that look the same.
+            plain = unicodedata.normalize("NFC", value).replace("\xa0", " ")
+            return plain.replace("\r\n", "\n").lstrip("\ufeff").strip()
         case None:
             return ""
         case bool():
