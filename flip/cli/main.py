@@ -7,6 +7,7 @@ import typer
 import flip
 from flip.cli.account import account
 from flip.cli.dashboard import dashboard
+from flip.cli.inspect import inspect
 from flip.cli.report import report
 from flip.cli.simulate import resume, simulate
 
@@ -14,6 +15,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 app.command(epilog="Example: flip simulate --task sst2 --clients 4 --epsilon 6 --batch-size 550")(simulate)
 app.command(epilog="Example: flip resume runs/first")(resume)
 app.command(epilog="Example: flip account --examples 16837 --batch-size 550 --steps 155 --epsilon 6")(account)
+app.command(epilog="Example: flip inspect reviews.csv --label-column sentiment")(inspect)
 app.command(epilog="Example: flip report runs/first --out report.html")(report)
 app.command(epilog="Example: flip dashboard --port 8501")(dashboard)
 

@@ -28,7 +28,7 @@ def flags(settings):
     return [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
 
 
-@pytest.mark.parametrize("command", [[], ["simulate"], ["resume"], ["account"], ["report"], ["dashboard"]])
+@pytest.mark.parametrize("command", [[], ["simulate"], ["resume"], ["account"], ["inspect"], ["report"], ["dashboard"]])
 def test_help_has_an_example_and_imports_nothing_heavy(command):
     result = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "flip", *command, "--help"], capture_output=True, text=True
