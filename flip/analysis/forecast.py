@@ -19,7 +19,7 @@ from flip.tasks.task import Split, Task
 _OPERATIONS_AN_ACTIVATION = 9000  # all but the matrix products, for one unit of width of one token in one layer
 _OPERATIONS_A_WEIGHT = 270  # noise and Adam
 _START_SECONDS = 12
-_LIBRARY_BYTES = 650e6
+_LIBRARY_BYTES = 850e6
 _MODEL_COPIES = 8.5  # weights, gradient and two moments; the server's weights and sum; the messages
 _ACTIVATIONS_A_LAYER = 20  # in widths, for one token
 _TOKENS_A_WORD = 1.2

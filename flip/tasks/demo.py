@@ -6,7 +6,7 @@ import numpy as np
 
 from flip.tasks.task import Split, Task
 
-TRAIN_EXAMPLES = 8000
+TRAIN_EXAMPLES = 12_000
 EVALUATION_EXAMPLES = 1000
 
 _THINGS = [

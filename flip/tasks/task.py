@@ -35,3 +35,4 @@ class Task:
     train: Split
     evaluation: dict[str, Split]  # by the suffix of their metrics' names; the main one has none
     warnings: tuple[str, ...] = ()  # what about this data weakens the guarantee; stored, so nothing private
+    notices: tuple[str, ...] = ()  # how the data was read, for its owner alone; never stored

@@ -7,11 +7,14 @@ import streamlit as st
 
 Rows = list[dict[str, Any]]
 
-_HEIGHT = 290
-_LEGEND = alt.Legend(orient="bottom", columns=4, labelLimit=280, symbolLimit=24)
+_HEIGHT = 300
+TALL = 420  # leaves room for a legend of long names
+_LEGEND = alt.Legend(orient="top", titleOrient="left", labelLimit=280, symbolLimit=24)
+_LONG_LEGEND = alt.Legend(orient="bottom", columns=1, labelLimit=480, symbolLimit=8)
 
 
-def lines(rows: Rows, x: str, y: str, series: str, *, from_zero: bool = True, log_x: bool = False) -> None:
+def lines(rows: Rows, x: str, y: str, series: str, *, from_zero: bool = True, log_x: bool = False, height: int = _HEIGHT) -> None:
+    legend = _LONG_LEGEND if max(len(str(row[series])) for row in rows) > 20 else _LEGEND
     values = sorted({row[x] for row in rows})
     axis = alt.Axis(format="d", values=values) if len(values) <= 12 else alt.Axis(format="d")
     _show(
@@ -19,10 +22,11 @@ def lines(rows: Rows, x: str, y: str, series: str, *, from_zero: bool = True, lo
         .mark_line(point=len(values) <= 30)
         .encode(
             alt.X(f"{x}:Q", axis=axis, scale=alt.Scale(type="log" if log_x else "linear", nice=False, zero=False)),
-            alt.Y(f"{y}:Q", scale=alt.Scale(zero=from_zero)),
-            alt.Color(f"{series}:N", legend=_LEGEND, sort=None),
+            alt.Y(f"{y}:Q", scale=alt.Scale(zero=True) if from_zero else _around([row[y] for row in rows])),
+            alt.Color(f"{series}:N", legend=legend, sort=None),
             tooltip=[f"{series}:N", f"{x}:Q", alt.Tooltip(f"{y}:Q", format=".4~g")],
-        )
+        ),
+        height,
     )
 
 
@@ -44,26 +48,31 @@ def spending(rows: Rows) -> None:
 def trade_off(rows: Rows, y: str, baseline: float | None) -> None:
     """A point for each private run, a bar over the range of repeats, and a dashed line for no privacy."""
     x = alt.X("Epsilon:Q", scale=alt.Scale(type="log", padding=30), title="Epsilon spent (logarithmic scale)")
-    height = alt.Y(f"{y}:Q", scale=alt.Scale(zero=False, padding=20), title=y)
-    colour = alt.Color("Settings:N", legend=alt.Legend(orient="bottom", columns=1, labelLimit=520))
+    score = alt.Y(f"{y}:Q", scale=_around([row[y] for row in rows] + [baseline or rows[0][y]]), title=y)
+    colour = alt.Color("Settings:N", legend=_LONG_LEGEND)
     layers = [
         _base(rows)
         .mark_circle(size=90, opacity=0.9)
-        .encode(x, height, colour, tooltip=["Run:N", "Epsilon:Q", f"{y}:Q"]),
+        .encode(x, score, colour, tooltip=["Run:N", "Epsilon:Q", f"{y}:Q"]),
         _base(rows).mark_rule().encode(x, alt.Y(f"min({y}):Q", title=y), alt.Y2(f"max({y}):Q"), colour),
     ]
     if baseline is not None:
         line = _base([{y: baseline, "Settings": "no privacy (mean)"}]).mark_rule(strokeDash=[6, 4], strokeWidth=2)
-        layers.append(line.encode(height, colour))
-    _show(alt.layer(*layers))
+        layers.append(line.encode(score, colour))
+    _show(alt.layer(*layers), TALL)
+
+
+def _around(scores: list[float]) -> alt.Scale:
+    """In whole fives, so that one point or a flat line still gets a readable axis."""
+    return alt.Scale(domain=[5 * (min(scores) // 5), min(100, 5 * (max(scores) // 5 + 1))] if min(scores) < 100 else [95, 100])
 
 
 def _base(rows: Rows) -> Any:
     return alt.Chart(alt.InlineData(values=rows))
 
 
-def _show(chart: Any) -> None:
-    st.altair_chart(chart.properties(height=_HEIGHT), width="stretch")
+def _show(chart: Any, height: int = _HEIGHT) -> None:
+    st.altair_chart(chart.properties(height=height), width="stretch")
 
 
 def metric_title(name: str) -> str:

@@ -5,4 +5,5 @@ from streamlit import net_util
 
 def forbid_address_lookups() -> None:
     """It looks up this machine's network and public addresses whenever a WebSocket comes from an unlisted origin."""
-    net_util.get_internal_ip = net_util.get_external_ip = lambda: None
+    for lookup in ("get_internal_ip", "get_external_ip"):
+        setattr(net_util, lookup, lambda: None)

@@ -5,7 +5,8 @@ import streamlit as st
 from flip.ui.isolation import forbid_address_lookups
 
 forbid_address_lookups()
-st.set_page_config(page_title="flip", page_icon=None, layout="wide")
+st.set_page_config(page_title="flip", layout="wide")
+st.html("<style>.stMainBlockContainer { padding-top: 4.5rem } h3 { font-size: 1.35rem !important }</style>")
 
 # Streamlit forgets a widget's value on a page that does not show it, unless it is assigned again.
 for key in [key for key in st.session_state if str(key).startswith("plan_")]:

@@ -85,8 +85,8 @@ def test_each_client_may_have_its_own_epsilon(plan):
 
 
 def test_weak_choices_are_warned_of(plan):
-    warnings = texts(plan(delta=1e-3, batch_size=1500, rows=3).warning)
-    assert "is not below 1 / 2000" in warnings
+    warnings = texts(plan(delta=1e-3, batch_size=2000, rows=3).warning)
+    assert "is not below 1 / 3000" in warnings
     assert "Client 1 is small for this batch size" in warnings
     assert "For a person with 3 rows" in warnings
 
@@ -94,7 +94,7 @@ def test_weak_choices_are_warned_of(plan):
 @pytest.mark.parametrize(
     ("answers", "message"),
     [
-        ({"batch_size": 5000}, "client 1 has only 2000 examples"),
+        ({"batch_size": 5000}, "client 1 has only 3000 examples"),
         ({"epsilon": -1.0}, "epsilon is -1.0"),
         ({"epsilon": 0.01, "accountant": "fsrdp"}, "out of reach"),
         ({"way": "One per client", "epsilons": "1,2"}, "2 values for 4 clients"),

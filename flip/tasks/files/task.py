@@ -41,6 +41,7 @@ def load_files(data: Path, eval_data: Path | None, layout: Layout) -> Task:
         train=train,
         evaluation={"": evaluation},
         warnings=tuple(warnings),
+        notices=tuple(f"{data.name}: {notice}" for notice in reading.notices),
     )
 
 

@@ -44,7 +44,7 @@ def show_curves(runs: list[Run], names: list[str], metric: str) -> None:
         for record in run.rounds
         if metric in record.metrics
     ]
-    charts.lines(rows, "Round", title, "Run", from_zero=False)
+    charts.lines(rows, "Round", title, "Run", from_zero=False, height=charts.TALL)
 
 
 def show_trade_off(runs: list[Run], names: list[str], metric: str) -> None:

@@ -33,6 +33,8 @@ def show(answers: plan_form.Answers) -> None:
         config = config.replace(epsilon=choices.epsilon_within(answers.detection, config, sizes))
     planned = preview(config, task)
 
+    for notice in task.notices:
+        st.info(markdown_text(notice))
     show_guarantee(planned, answers.rows_a_person)
     show_clients(planned)
     with explaining():
@@ -70,7 +72,7 @@ def show_guarantee(planned: Preview, rows_a_person: int) -> None:
 def show_clients(planned: Preview) -> None:
     summary = planned.planned
     rows = [
-        {"Client": each.client, "Examples": f"{each.examples:,}", "Steps": each.steps}
+        {"Client": str(each.client), "Examples": f"{each.examples:,}", "Steps": f"{each.steps:,}"}
         | (
             {"Noise multiplier": f"{each.noise_multiplier:g}", "Epsilon": wording.rounded_up(each.epsilon)}
             if each.epsilon is not None
@@ -105,7 +107,7 @@ def show_launch(config: RunConfig, planned: Preview) -> None:
         launch = st.button("Launch", type="primary")
         st.download_button("Download the settings (TOML)", config.to_toml(), "flip.toml", on_click="ignore")
     st.caption("Nothing is trained or spent until you launch. The same run from a terminal:")
-    st.code(config.to_command(), language="sh", wrap_lines=True)
+    st.code(config.to_command(), language=None, wrap_lines=True)
     if launch:
         # A second click finds the same folder, and only the first launch of a folder starts anything.
         folder = st.session_state.setdefault("launching", str(runs_directory().resolve() / new_run_name(config)))
@@ -151,13 +153,13 @@ def show_alternatives(config: RunConfig, client: ClientSummary) -> None:
 
     st.subheader("Noise and batch size")
     chart, points = st.empty(), []
-    noise = "Noise a step (% of clip norm)"
+    noise = "Noise (% of clip norm)"
     for plan in choices.by_batch_size(config, client.client, client.examples):
         share = 100 * plan.noise_multiplier / plan.batch_size
         points.append({"Batch size (examples)": plan.batch_size, noise: share, "Accountant": config.accountant.upper()})
         with chart:
             charts.lines(points, "Batch size (examples)", noise, "Accountant", log_x=True)
-    st.caption("A larger batch averages the noise over more examples, but leaves fewer steps to learn in.")
+    st.caption("The noise on one step's mean gradient. A larger batch spreads it over more examples, but leaves fewer steps to learn in.")
 
 
 form, meaning = st.columns([2, 3], gap="large")
