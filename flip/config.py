@@ -1,6 +1,7 @@
 """RunConfig: the whole request for a run. Flags, TOML files and Python all build this one object."""
 
 import difflib
+import os
 import shlex
 import tomllib
 from collections.abc import Mapping
@@ -140,6 +141,11 @@ class RunConfig(BaseModel):
             raise InputError(f"{stray[0]} describes a file of your own, but data is not set: give --data FILE")
         self.mechanism()  # refuses a pairing that no accountant covers
         return self
+
+    @property
+    def data_name(self) -> str:
+        """Runs count as sharing data by this name: a fingerprint would say too much in a shareable folder."""
+        return os.path.realpath(self.data) if self.data else self.task
 
     @property
     def clients_a_round(self) -> int:

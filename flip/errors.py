@@ -5,6 +5,10 @@ class InputError(ValueError):
     """A setting or file is wrong. The message names the field, the value and the remedy."""
 
 
+class Damage(InputError):
+    """A stored file cannot be read, or contradicts the others."""
+
+
 class RunError(RuntimeError):
     """A run failed or was refused."""
 

@@ -3,12 +3,10 @@
 import json
 import os
 import re
-import secrets
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +17,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from flip.config import RunConfig
-from flip.errors import InputError, RunError
-from flip.storage import DRAFT_SUFFIX, is_locked, replace_text, replacing, state_home
+from flip.errors import Damage, InputError, RunError
+from flip.storage import DRAFT_SUFFIX, is_locked, replace_text, replacing
 from flip.summary import Summary
 from flip.terms import Receipt, Record
 
@@ -161,9 +159,8 @@ class RunFolder:
         with self._reading(_ROUNDS):
             if len(rounds) < summary.rounds:
                 raise ValueError(f"it has {len(rounds)} of the {summary.rounds} finished rounds")
-            for receipt in (each for record in rounds for each in record.releases):
-                if receipt.steps > summary.clients[receipt.client - 1].steps:
-                    summary = summary.with_receipt(receipt)
+        with self._reading(_STATUS):
+            _check_agreement(config, summary, rounds)
         if summary.status in ("planned", "running") and not (was_busy or self.is_busy()):
             summary = summary.changed(status="stopped")
         return Run(self.path, run_id, config, summary, rounds, self.read_environment())
@@ -209,22 +206,19 @@ class RunFolder:
             yield self.path / name
         except (OSError, ValueError, LookupError, TypeError, AttributeError, SafetensorError) as error:
             cause = str(error).partition("\n")[0]
-            raise InputError(f"{self.path / name} is damaged ({cause}): restore it from a copy") from None
+            raise Damage(f"{self.path / name} is damaged ({cause}): restore it from a copy") from None
 
 
-def new_run_name(config: RunConfig) -> str:
-    return f"{datetime.now():%Y%m%d-%H%M%S}-{'own' if config.data else config.task}-{secrets.token_hex(2)}"
-
-
-def register(run_id: str, folder: RunFolder) -> None:
-    """Note where a run is, so that the panel and the report find it wherever it was started."""
-    index = state_home() / "index"
-    index.mkdir(mode=0o700, parents=True, exist_ok=True)
-    replace_text(index / run_id, str(folder.path))
-
-
-def known_runs(directory: Path) -> list[RunFolder]:
-    """The runs in a directory and those that this user started elsewhere, newest first."""
-    noted = [Path(note.read_text(encoding="utf-8")) for note in (state_home() / "index").glob("?" * 32)]
-    folders = (RunFolder(path) for path in {path.resolve() for path in [*directory.glob("*"), *noted]})
-    return sorted(filter(RunFolder.holds_a_run, folders), key=RunFolder.started_at, reverse=True)
+def _check_agreement(config: RunConfig, summary: Summary, rounds: list[RoundRecord]) -> None:
+    if [client.client for client in summary.clients] != list(range(1, config.clients + 1)):
+        raise ValueError(f"its clients are not those of {_CONFIG}")
+    privacy = [summary.delta, summary.accountant, summary.sampler, summary.adjacency]
+    if any((each is None) != config.no_privacy for each in [*privacy, *(each.epsilon for each in summary.clients)]):
+        raise ValueError(f"it and {_CONFIG} disagree on whether the run is private")
+    if not config.no_privacy and (summary.delta, summary.adjacency) != (config.delta, config.adjacency):
+        raise ValueError(f"its delta or adjacency is not that of {_CONFIG}")
+    # The summary was read first, so only the rounds that it counts must be in it.
+    for receipt in (each for record in rounds[: summary.rounds] for each in record.releases):
+        client = summary.clients[receipt.client - 1]
+        if client.steps < receipt.steps or (client.steps == receipt.steps and client.epsilon != receipt.epsilon):
+            raise ValueError(f"it and {_ROUNDS} disagree on what client {client.client} has spent")

@@ -4,7 +4,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict, computed_field
+from pydantic import BaseModel, ConfigDict, NonNegativeFloat, computed_field
 
 from flip.mechanism import Accountant, Adjacency, PrivacyPlan, Sampler
 from flip.terms import Receipt
@@ -13,14 +13,14 @@ Status = Literal["planned", "running", "paused", "stopped", "failed", "completed
 
 
 class ClientSummary(BaseModel):
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     client: int
     examples: int
     steps: int  # taken; in a dry run, planned
     planned_steps: int
     noise_multiplier: float
-    epsilon: float | None  # of those steps; None without privacy
+    epsilon: NonNegativeFloat | None  # of those steps; None without privacy
 
     @classmethod
     def of(cls, receipt: Receipt) -> Self:
@@ -38,7 +38,7 @@ class ClientSummary(BaseModel):
 class Summary(BaseModel):
     """Without privacy, epsilon and all that qualifies it are None."""
 
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     run: Path | None
     status: Status
@@ -56,6 +56,7 @@ class Summary(BaseModel):
     clients: tuple[ClientSummary, ...]
     warnings: tuple[str, ...] = ()  # what weakens the guarantee
     error: str | None = None
+    diverged: bool = False  # then resuming cannot help
 
     @computed_field  # type: ignore[prop-decorator]
     @property

@@ -9,6 +9,11 @@ def rounded_up(bound: float) -> str:
     return f"{Context(prec=4, rounding=ROUND_CEILING).create_decimal(repr(bound)):f}"
 
 
+def small_up(bound: float) -> str:
+    """The same for a delta. The last digits of a sum of floats are noise, and are not rounded up."""
+    return f"{float(rounded_up(float(f'{bound:.14g}'))):g}"
+
+
 def guarantee(epsilon: float, delta: float | None, adjacency: str | None) -> str:
     return f"epsilon {rounded_up(epsilon)} at delta {delta!r} ({adjacency})"
 
@@ -28,6 +33,6 @@ def size(count: float) -> str:
     return f"{count / 1e6:.0f} MB" if count < 1e9 else f"{count / 1e9:.1f} GB"
 
 
-def strength(epsilon: float) -> str:
-    """The three tiers of Ponomareva et al., How to DP-fy ML."""
-    return "strong" if epsilon <= 1 else "reasonable" if epsilon <= 10 else "weak"
+def strength(epsilon: float, delta: float, examples: int) -> str:
+    """The three tiers of Ponomareva et al., How to DP-fy ML. They presume a delta below 1 / examples."""
+    return "weak" if epsilon > 10 or delta * examples >= 1 else "strong" if epsilon <= 1 else "reasonable"

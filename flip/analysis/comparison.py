@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from flip.analysis.totals import data_of
 from flip.runs import Run
 
 _WITHOUT_EFFECT = {"out", "dry_run", "pause", "glue_dir", "token_budget"}
@@ -37,7 +36,7 @@ def incomparable(runs: list[Run]) -> list[str]:
         reasons.append(f"Delta differs ({', '.join(sorted(deltas))}), so equal epsilons are not equal guarantees.")
     if len({each.adjacency for each in private}) > 1:
         reasons.append("Adjacency differs (add-remove, replace-one), so these epsilons measure different things.")
-    if len({data_of(run.config) for run in runs}) > 1:
+    if len({run.config.data_name for run in runs}) > 1:
         reasons.append("The data differs, so the scores come from different evaluation sets.")
     return reasons
 

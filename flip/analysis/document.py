@@ -18,12 +18,12 @@ class Section:
 
 
 _STYLE = """
-.flip-report { font: 16px/1.5 system-ui, sans-serif; max-width: 58rem; margin: 0 auto; overflow-wrap: anywhere }
+.flip-report { font: 16px/1.5 system-ui, sans-serif; max-width: 58rem; overflow-wrap: anywhere }
 .flip-report h1 { font-size: 1.7rem } .flip-report h2 { font-size: 1.25rem; margin: 1.4rem 0 .3rem }
 .flip-report table { border-collapse: collapse; margin: .6rem 0 }
 .flip-report th, .flip-report td { border-bottom: 1px solid #8884; padding: .3rem 1.2rem .3rem 0; text-align: left;
   vertical-align: top }
-.flip-report th, .flip-report td:first-child { overflow-wrap: normal }
+.flip-report th { overflow-wrap: normal } .flip-report td:first-child { white-space: nowrap }
 """
 
 
@@ -71,7 +71,8 @@ def to_html(title: str, sections: list[Section]) -> str:
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">\n'
         '<meta name="viewport" content="width=device-width">\n'
         "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">\n"
-        f"{_tag('title', title)}</head>\n<body>{to_html_fragment(sections, title)}</body></html>\n"
+        f'{_tag("title", title)}</head>\n<body style="max-width: 58rem; margin: 2rem auto; padding: 0 1rem">'
+        f"{to_html_fragment(sections, title)}</body></html>\n"
     )
 
 

@@ -4,7 +4,6 @@ from typing import Literal
 
 from flip import wording
 from flip.accounting.risk import FALSE_ALARMS, group_guarantee
-from flip.analysis import totals
 from flip.analysis.document import Section, Table, to_html, to_markdown
 from flip.analysis.report import Report
 
@@ -60,7 +59,7 @@ def risk_sentence(detection: float) -> str:
 
 def group_bound(epsilon: float, delta: float, examples: int) -> str:
     if bound := group_guarantee(epsilon=epsilon, delta=delta, examples=examples):
-        return f"epsilon {wording.rounded_up(bound[0])} at delta {wording.rounded_up(bound[1])}"
+        return f"epsilon {wording.rounded_up(bound[0])} at delta {wording.small_up(bound[1])}"
     return "no meaningful guarantee"
 
 
@@ -68,8 +67,9 @@ def sections(report: Report) -> list[Section]:
     all_runs = Section(
         "All runs on this data",
         [
-            totals.describe(report.totals),
-            "These are plain sums over the runs found on this machine under the same task or file name.",
+            report.spending.sentences() or "No run has spent anything yet.",
+            "These are plain sums over this user's runs on this machine with the same task or the same file path. "
+            "A copied, moved or renamed data file is not recognised.",
         ],
     )
     if report.epsilon is None or report.delta is None:
@@ -112,16 +112,21 @@ def _overview(report: Report, rows: list[tuple[object, ...]]) -> Table:
 
 
 def _label(report: Report, epsilon: float, delta: float) -> Section:
+    strength = wording.strength(epsilon, delta, max(client.examples for client in report.clients))
     rows: list[tuple[object, ...]] = [
         ("What is protected?", "Each training example: one row of text with its label"),
         ("From whom?", "The server, the other clients, and anyone who is given the model"),
         (
             "How strongly?",
-            f"{wording.strength(epsilon).capitalize()}: {wording.guarantee(epsilon, delta, report.adjacency)}",
+            f"{strength.capitalize()}: {wording.guarantee(epsilon, delta, report.adjacency)}",
         ),
     ]
     if report.risk:
         rows.append(("What is the risk?", risk_sentence(dict(report.risk.detection)[FALSE_ALARMS])))
+    if report.status != "completed":
+        budget = max(client.budget or 0 for client in report.clients)
+        caveat = f"These figures are for the steps so far. If scores decided when to stop, rely on epsilon {budget:g}."
+        rows.append(("Is that final?", caveat))
     rows += [("What weakens it?", warning) for warning in report.warnings]
     scale = "Smaller is stronger. By a common rule of thumb, epsilon up to 1 is strong and up to 10 is reasonable."
     return Section("In short", [_overview(report, rows), scale])
@@ -151,7 +156,7 @@ def _unit(report: Report, epsilon: float, delta: float) -> Section:
                 ("A person's examples", "All at one client", "Each at a different client"),
                 [
                     (count, group_bound(epsilon, delta, count), _across_clients(report, delta, count))
-                    for count in (2, 5, 10)
+                    for count in (2, 3, 10)
                 ],
             ),
         ],
@@ -162,7 +167,7 @@ def _across_clients(report: Report, delta: float, count: int) -> str:
     if count > len(report.clients):
         return "there are fewer clients"
     epsilon = sum(client.epsilon or 0 for client in report.clients[:count])
-    return f"epsilon {wording.rounded_up(epsilon)} at delta {count * delta:.4g}"
+    return f"epsilon {wording.rounded_up(epsilon)} at delta {wording.small_up(count * delta)}"
 
 
 def _guarantee(report: Report) -> Section:

@@ -8,8 +8,8 @@ import numpy as np
 from pydantic import ValidationError
 
 from flip.accounting import advantage, risk
-from flip.analysis.totals import Total, data_of, totals
-from flip.errors import InputError
+from flip.analysis.totals import Spending, Survey
+from flip.errors import Damage
 from flip.mechanism import Accountant, Adjacency, PrivacyPlan, Sampler
 from flip.runs import RoundRecord, Run
 from flip.summary import ClientSummary, Status
@@ -52,40 +52,38 @@ class Report(Record):
     clients: tuple[ClientFacts, ...]  # worst first
     rounds: tuple[RoundRecord, ...]
     risk: Risk | None
-    totals: tuple[Total, ...]  # over the known runs on this data, this one included
+    spending: Spending  # over the known runs on this data, this one included
     warnings: tuple[str, ...]
     environment: dict[str, Any]
 
 
-def build_report(run: Run, known: Iterable[Run]) -> Report:
+def build_report(run: Run, survey: Survey) -> Report:
     summary = run.summary
     try:
         clients = sorted((_client_facts(run, each) for each in summary.clients), key=lambda each: -(each.epsilon or 0))
         return Report(
-            **summary.model_dump(include=set(Report.model_fields) - {"clients", "rounds"}),
+            **summary.model_dump(include=set(Report.model_fields) - {"clients", "rounds", "planned_rounds"}),
+            planned_rounds=run.config.rounds,
             name=run.path.name,
             run_id=run.run_id,
             clients=tuple(clients),
             rounds=tuple(run.rounds),
-            risk=_risk({replace(each.plan, steps=each.steps) for each in clients if each.plan and each.steps}),
-            totals=tuple(totals([run, *(other for other in known if data_of(other.config) == data_of(run.config))])),
+            risk=risk_of(clients),
+            spending=survey.spending_on(run.config.data_name, run),
             environment=run.environment,
         )
     except (ValidationError, IndexError):
-        raise InputError(f"{run.path} is damaged: its files do not agree. Restore it from a copy") from None
+        raise Damage(f"{run.path} is damaged: its files do not agree. Restore it from a copy") from None
 
 
 def _client_facts(run: Run, client: ClientSummary) -> ClientFacts:
-    """The plan is the one in the client's own last release, if a finished round has one."""
+    """The plan is put together from the run's settings, so that verifying holds them against each release's own."""
     plan = budget = None
     if client.epsilon is not None:
         budget = run.config.budget(client.client).epsilon
-        released = (
-            each.plan for record in reversed(run.rounds) for each in record.releases if each.client == client.client
-        )
-        plan = next((each for each in released if isinstance(each, PrivacyPlan)), None) or PrivacyPlan(
+        plan = PrivacyPlan(
             examples=client.examples,
-            batch_size=run.summary.batch_size,
+            batch_size=run.config.batch_size or run.summary.batch_size,
             steps=client.planned_steps,
             mechanism=run.config.mechanism(),
             clip_norm=run.config.clip_norm,
@@ -94,7 +92,8 @@ def _client_facts(run: Run, client: ClientSummary) -> ClientFacts:
     return ClientFacts(**client.model_dump(include=set(ClientFacts.model_fields)), budget=budget, plan=plan)
 
 
-def _risk(plans: set[PrivacyPlan]) -> Risk | None:
+def risk_of(clients: Iterable[ClientFacts]) -> Risk | None:
+    plans = {replace(each.plan, steps=each.steps) for each in clients if each.plan and each.steps}
     if not plans:
         return None
     rates = np.max([risk.detection_rates(plan, np.array(FALSE_ALARM_RATES)) for plan in plans], axis=0)

@@ -2,13 +2,14 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 
 from flip import wording
-from flip.config import RunConfig
 from flip.errors import InputError, RunError
 from flip.mechanism import Adjacency
+from flip.run_index import notes
 from flip.runs import Run, RunFolder
 from flip.terms import Record
 
@@ -16,57 +17,87 @@ from flip.terms import Record
 class Total(Record):
     """Plain sums, which hold even when each run's settings were chosen in the light of the last."""
 
-    adjacency: Adjacency | None  # None for runs without privacy
+    adjacency: Adjacency
     runs: int
-    epsilon: float | None
-    delta: float | None
+    epsilon: float
+    planned_epsilon: float  # with each unfinished run at its whole budget
+    delta: float
 
 
-def readable(folders: Iterable[RunFolder]) -> list[Run]:
-    runs = []
-    for folder in folders:
-        with suppress(InputError, RunError):
-            runs.append(folder.read())
-    return runs
+class Spending(Record):
+    totals: tuple[Total, ...]  # one for each adjacency, as epsilons under different ones cannot be added
+    runs_without_privacy: int
+    unread_runs: int  # damaged, moved or deleted, and perhaps on this data
+
+    def sentences(self) -> list[str]:
+        """None if nothing is spent."""
+        sentences = []
+        for total in self.totals:
+            spent = f"epsilon {wording.rounded_up(total.epsilon)} at delta {wording.small_up(total.delta)}"
+            sentences.append(f"{_runs(total.runs)} spent {spent} in all ({total.adjacency}).")
+            if total.planned_epsilon > total.epsilon:
+                planned = wording.rounded_up(total.planned_epsilon)
+                sentences.append(f"With unfinished runs counted at their whole budgets, that is epsilon {planned}.")
+        if len(self.totals) > 1:
+            sentences.append("The two adjacencies cannot be added, and neither total covers the other's runs.")
+        if count := self.runs_without_privacy:
+            sentences.append(f"{_runs(count)} had no privacy: whoever has seen such a model is bound by no epsilon.")
+        if count := self.unread_runs:
+            sentences.append(f"{_runs(count)} could not be found or read, so the true total may be higher.")
+        return sentences
 
 
-def data_of(config: RunConfig) -> str:
-    """Runs count as sharing data by its name: a fingerprint would say too much in a shareable folder."""
-    return str(config.data or config.task)
+@dataclass(frozen=True)
+class Survey:
+    runs: list[Run]
+    unreadable: list[RunFolder]
 
+    @classmethod
+    def of(cls, folders: Iterable[RunFolder]) -> "Survey":
+        survey = cls([], [])
+        for folder in folders:
+            with suppress(InputError, RunError):
+                survey.runs.append(folder.read())
+                continue
+            survey.unreadable.append(folder)
+        return survey
 
-def totals(runs: Iterable[Run]) -> list[Total]:
-    """One for each adjacency, as epsilons under different ones cannot be added. Copies of a run count once."""
-    furthest = {run.run_id: run.summary for run in sorted(runs, key=_steps) if _steps(run)}
-    groups = defaultdict(list)
-    for summary in furthest.values():
-        groups[summary.adjacency].append(summary)
-    return [
-        Total(
-            adjacency=adjacency,
-            runs=len(group),
-            epsilon=math.fsum(each.epsilon or 0 for each in group) if adjacency else None,
-            delta=math.fsum(each.delta or 0 for each in group) if adjacency else None,
+    def spending_on(self, data_name: str, *others: Run) -> Spending:
+        """Copies of one run count once, by the one that got furthest."""
+        runs = {run.run_id: run for run in sorted([*self.runs, *others], key=_steps)}
+        groups = defaultdict(list)
+        for run in runs.values():
+            if run.config.data_name == data_name and _steps(run):
+                groups[run.summary.adjacency].append(run)
+        noted = notes()
+        lost = [run_id for run_id, note in noted.items() if note.data == data_name and run_id not in runs]
+        strangers = {folder.path for folder in self.unreadable} - {note.path for note in noted.values()}
+        return Spending(
+            totals=tuple(_total(adjacency, group) for adjacency, group in groups.items() if adjacency),
+            runs_without_privacy=len(groups.get(None, [])),
+            unread_runs=len(lost) + len(strangers),
         )
-        for adjacency, group in groups.items()
-    ]
 
 
-def describe(sums: Sequence[Total]) -> list[str]:
-    sentences = []
-    for total in sums:
-        runs = f"{total.runs} run" + ("s" if total.runs > 1 else "")
-        if total.epsilon is None or total.delta is None:
-            sentences.append(f"{runs} had no privacy. Whoever has seen such a run's model is bound by no epsilon.")
-        else:
-            sentences.append(
-                f"{runs} spent epsilon {wording.rounded_up(total.epsilon)} at delta {total.delta:.4g} in all "
-                f"({total.adjacency})."
-            )
-    if sum(total.adjacency is not None for total in sums) > 1:
-        sentences.append("The two adjacencies cannot be added, and neither total covers the other's runs.")
-    return sentences or ["No run has spent anything yet."]
+def _total(adjacency: Adjacency, runs: list[Run]) -> Total:
+    return Total(
+        adjacency=adjacency,
+        runs=len(runs),
+        epsilon=math.fsum(run.summary.epsilon or 0 for run in runs),
+        planned_epsilon=math.fsum(map(_planned_epsilon, runs)),
+        delta=math.fsum(run.config.delta for run in runs),
+    )
+
+
+def _planned_epsilon(run: Run) -> float:
+    if run.summary.status == "completed":
+        return run.summary.epsilon or 0
+    return max(run.config.budget(client.client).epsilon for client in run.summary.clients)
 
 
 def _steps(run: Run) -> int:
     return sum(client.steps for client in run.summary.clients)
+
+
+def _runs(count: int) -> str:
+    return f"{count} run" + "s" * (count != 1)

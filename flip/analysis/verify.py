@@ -1,10 +1,12 @@
-"""Recomputes every epsilon of a report from its plans. That shows a consistent record, not that it is true."""
+"""Recomputes a report's figures from its plans. That shows a consistent record, not that it is true."""
 
 import math
 from collections.abc import Iterator
 
+import numpy as np
+
 from flip.accounting import epsilon_spent
-from flip.analysis.report import ClientFacts, Report
+from flip.analysis.report import ClientFacts, Report, Risk, risk_of
 from flip.mechanism import PrivacyPlan
 
 # Allows for another machine's arithmetic.
@@ -14,33 +16,37 @@ RELATIVE_TOLERANCE = 1e-5
 def mismatches(report: Report) -> list[str]:
     if report.epsilon is None or report.delta is None:
         return ["the run had no privacy, so there is no epsilon to verify"]
-    found = [
-        f"client {client.client}: {problem}"
-        for client in report.clients
-        for problem in _check(client, report, report.delta)
-    ]
-    if report.epsilon != max((client.epsilon or 0 for client in report.clients), default=None):
-        found.append(f"the run's epsilon, {report.epsilon}, is not that of its worst client")
-    if {each.client for record in report.rounds for each in record.releases} - {each.client for each in report.clients}:
-        found.append("a client that released an update is not listed")
-    numbers = [record.round for record in report.rounds]
-    if numbers != list(range(1, 1 + (report.planned_rounds if report.status == "completed" else len(numbers)))):
-        found.append("rounds are missing from the record")
+    found = list(_check_run(report, report.epsilon, report.delta))
+    for client in report.clients:
+        found += [f"client {client.client}: {problem}" for problem in _check_client(client, report, report.delta)]
+    if not found and not _same_risk(report.risk, risk_of(report.clients)):
+        found.append("the risk figures do not follow from the plans")
     return found
 
 
-def _check(client: ClientFacts, report: Report, delta: float) -> Iterator[str]:
+def _check_run(report: Report, epsilon: float, delta: float) -> Iterator[str]:
+    spent = [client.epsilon or 0 for client in report.clients]
+    if spent != sorted(spent, reverse=True) or [epsilon] != spent[:1]:
+        yield f"the run's epsilon, {epsilon}, is not that of its worst client, or the worst is not first"
+    listed = {client.client for client in report.clients}
+    if any(receipt.client not in listed for record in report.rounds for receipt in record.releases):
+        yield "a client that released an update is not listed"
+    expected = report.planned_rounds if report.status == "completed" else len(report.rounds)
+    if [record.round for record in report.rounds] != list(range(1, expected + 1)):
+        yield "rounds are missing from the record"
+    totals = [total for total in report.spending.totals if total.adjacency == report.adjacency]
+    if epsilon and not any(total.epsilon >= epsilon and total.delta >= delta for total in totals):
+        yield "the total over all runs is below this run's own spending"
+
+
+def _check_client(client: ClientFacts, report: Report, delta: float) -> Iterator[str]:
     plan = client.plan
     if plan is None or client.budget is None:
         yield "it has no privacy plan"
         return
-    mechanism = plan.mechanism
-    if (mechanism.accountant, mechanism.sampler, mechanism.adjacency) != (
-        report.accountant,
-        report.sampler,
-        report.adjacency,
-    ):
-        yield "its plan has another accountant, sampler or adjacency than the run"
+    stated = (client.examples, report.accountant, report.sampler, report.adjacency)
+    if stated != (plan.examples, plan.mechanism.accountant, plan.mechanism.sampler, plan.mechanism.adjacency):
+        yield "its plan has another size, accountant, sampler or adjacency than the report states"
     if epsilon_spent(plan, steps=plan.steps, delta=delta) > client.budget * (1 + RELATIVE_TOLERANCE):
         yield f"its plan exceeds its budget of epsilon {client.budget}"
 
@@ -48,7 +54,7 @@ def _check(client: ClientFacts, report: Report, delta: float) -> Iterator[str]:
     for receipt in (each for record in report.rounds for each in record.releases if each.client == client.client):
         steps += a_round
         if (receipt.plan, receipt.delta, receipt.steps) != (plan, delta, steps):
-            yield f"its plan, delta or step count in round {receipt.round} does not follow from the others"
+            yield f"its plan, delta or step count in round {receipt.round} is not the run's"
         yield from _compare(receipt.epsilon, plan, steps, delta)
     # An unfinished run may hold a release of the round that it was in.
     if client.steps not in (steps, steps + a_round * (report.status != "completed")) or client.steps > plan.steps:
@@ -61,3 +67,11 @@ def _compare(claimed: float | None, plan: PrivacyPlan, steps: int, delta: float)
     recomputed = epsilon_spent(plan, steps=steps, delta=delta)
     if claimed is None or not math.isclose(claimed, recomputed, rel_tol=RELATIVE_TOLERANCE):
         yield f"after {steps} steps the record says epsilon {claimed}, and its plan gives {recomputed}"
+
+
+def _same_risk(stated: Risk | None, recomputed: Risk | None) -> bool:
+    one, other = (
+        [*np.ravel(risk.detection), risk.advantage, risk.gaussian_mu or 0, risk.gaussian_fit_error or 0] if risk else []
+        for risk in (stated, recomputed)
+    )
+    return len(one) == len(other) and np.allclose(one, other, rtol=RELATIVE_TOLERANCE)

@@ -8,7 +8,7 @@ import typer
 
 from flip.cli import options
 from flip.cli.outcome import reporting
-from flip.errors import InputError, RunError
+from flip.errors import Damage, InputError, RunError
 
 if TYPE_CHECKING:
     from flip.analysis.prose import Format
@@ -34,7 +34,10 @@ def report(
         name = (format or (out and out.suffix[1:]) or "md").lower()
         if name not in _FORMATS:
             raise InputError(f"format is {name!r}: give --format markdown, html or json")
-        facts = _load(run)
+        try:
+            facts = _load(run)
+        except Damage as damage:
+            raise RunError(f"the record does not verify: {damage}") if verify else damage from None
         outcome.result = facts.model_dump(mode="json")
         if verify:
             if found := mismatches(facts):
@@ -48,12 +51,13 @@ def report(
 
 def _load(path: Path) -> "Report":
     from flip.analysis.report import Report, build_report
-    from flip.analysis.totals import readable
-    from flip.runs import RunFolder, known_runs
+    from flip.analysis.totals import Survey
+    from flip.run_index import known_runs
+    from flip.runs import RunFolder
 
     if not path.is_file():
         folder = RunFolder(path)
-        return build_report(folder.read(), readable(known_runs(folder.path.parent)))
+        return build_report(folder.read(), Survey.of(known_runs(folder.path.parent)))
     try:
         return Report.model_validate_json(path.read_bytes())
     except ValueError:

@@ -63,7 +63,9 @@ class Launch:
         try:
             error: str | None = json.loads(self._result.read_bytes()).get("error")
         except ValueError:
-            return "the process ended without a word: it was killed, perhaps for lack of memory"
+            # A run folder says for itself that it was cut short, and may have been resumed elsewhere since.
+            killed = "the process ended without a word, perhaps killed for lack of memory"
+            return None if RunFolder(self.run).holds_a_run() else killed
         return error
 
     def forget(self) -> None:

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 
 from flip.config import RunConfig
 from flip.errors import RunError
-from flip.runs import RunFolder, new_run_name, register
+from flip.run_index import new_run_name, register
+from flip.runs import RunFolder
 from flip.runtime.control import RunControl
 from flip.runtime.observer import Observer
 from flip.runtime.preview import Preview, preview
@@ -69,7 +70,7 @@ def _assemble(planned: Preview) -> "LocalFederation":
 
 
 def _finish(federation: "LocalFederation", run_id: str, folder: RunFolder, observer: Observer) -> Summary:
-    register(run_id, folder)
+    register(run_id, folder, federation.config)
     control = RunControl(run_id)
     try:
         summary = federation.run(control, folder, observer)

@@ -12,7 +12,7 @@ from flwr.serverapp import Grid
 from flip import wire
 from flip.config import RunConfig
 from flip.engine.settings import OptimizerSettings
-from flip.errors import InputError, RunError
+from flip.errors import Divergence, InputError, RunError
 from flip.runs import RoundRecord, RunFolder
 from flip.server.aggregation import FederatedAverage
 from flip.server.global_model import GlobalModel
@@ -44,6 +44,7 @@ class Coordinator:
             self._end_early("stopped", None)
             raise
         except (RunError, InputError) as error:
+            self.summary = self.summary.changed(diverged=isinstance(error, Divergence))
             self._end_early("failed", str(error))
             raise
         except OSError as error:

@@ -13,7 +13,9 @@ _LEGEND = alt.Legend(orient="top", titleOrient="left", labelLimit=280, symbolLim
 _LONG_LEGEND = alt.Legend(orient="bottom", columns=1, labelLimit=480, symbolLimit=8)
 
 
-def lines(rows: Rows, x: str, y: str, series: str, *, from_zero: bool = True, log_x: bool = False, height: int = _HEIGHT) -> None:
+def lines(
+    rows: Rows, x: str, y: str, series: str, *, from_zero: bool = True, log_x: bool = False, height: int = _HEIGHT
+) -> None:
     legend = _LONG_LEGEND if max(len(str(row[series])) for row in rows) > 20 else _LEGEND
     values = sorted({row[x] for row in rows})
     axis = alt.Axis(format="d", values=values) if len(values) <= 12 else alt.Axis(format="d")
@@ -24,7 +26,7 @@ def lines(rows: Rows, x: str, y: str, series: str, *, from_zero: bool = True, lo
             alt.X(f"{x}:Q", axis=axis, scale=alt.Scale(type="log" if log_x else "linear", nice=False, zero=False)),
             alt.Y(f"{y}:Q", scale=alt.Scale(zero=True) if from_zero else _around([row[y] for row in rows])),
             alt.Color(f"{series}:N", legend=legend, sort=None),
-            tooltip=[f"{series}:N", f"{x}:Q", alt.Tooltip(f"{y}:Q", format=".4~g")],
+            tooltip=[f"{series}:N", f"{x}:Q", f"{y}:Q"],
         ),
         height,
     )
@@ -45,10 +47,12 @@ def spending(rows: Rows) -> None:
     )
 
 
-def trade_off(rows: Rows, y: str, baseline: float | None) -> None:
+def trade_off(rows: Rows, y: str, baselines: dict[str, float]) -> None:
     """A point for each private run, a bar over the range of repeats, and a dashed line for no privacy."""
-    x = alt.X("Epsilon:Q", scale=alt.Scale(type="log", padding=30), title="Epsilon spent (logarithmic scale)")
-    score = alt.Y(f"{y}:Q", scale=_around([row[y] for row in rows] + [baseline or rows[0][y]]), title=y)
+    x = alt.X(
+        "Epsilon:Q", scale=alt.Scale(type="log", padding=40, nice=False), title="Epsilon spent (logarithmic scale)"
+    )
+    score = alt.Y(f"{y}:Q", scale=_around([row[y] for row in rows] + list(baselines.values())), title=y)
     colour = alt.Color("Settings:N", legend=_LONG_LEGEND)
     layers = [
         _base(rows)
@@ -56,15 +60,17 @@ def trade_off(rows: Rows, y: str, baseline: float | None) -> None:
         .encode(x, score, colour, tooltip=["Run:N", "Epsilon:Q", f"{y}:Q"]),
         _base(rows).mark_rule().encode(x, alt.Y(f"min({y}):Q", title=y), alt.Y2(f"max({y}):Q"), colour),
     ]
-    if baseline is not None:
-        line = _base([{y: baseline, "Settings": "no privacy (mean)"}]).mark_rule(strokeDash=[6, 4], strokeWidth=2)
-        layers.append(line.encode(score, colour))
+    if baselines:
+        levels = _base([{y: level, "Settings": name} for name, level in baselines.items()])
+        layers.append(levels.mark_rule(strokeDash=[6, 4], strokeWidth=2).encode(score, colour))
     _show(alt.layer(*layers), TALL)
 
 
 def _around(scores: list[float]) -> alt.Scale:
     """In whole fives, so that one point or a flat line still gets a readable axis."""
-    return alt.Scale(domain=[5 * (min(scores) // 5), min(100, 5 * (max(scores) // 5 + 1))] if min(scores) < 100 else [95, 100])
+    return alt.Scale(
+        domain=[5 * (min(scores) // 5), min(100, 5 * (max(scores) // 5 + 1))] if min(scores) < 100 else [95, 100]
+    )
 
 
 def _base(rows: Rows) -> Any:

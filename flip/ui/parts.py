@@ -51,4 +51,4 @@ def choose_run(paths: list[Path]) -> Path | None:
 
 def invite_a_first_run() -> None:
     st.info("There are no runs yet. Launch one from the Plan page, or with `flip simulate` in a terminal.")
-    st.page_link("views/plan.py", label="Plan a run")
+    st.page_link("views/plan.py", label="Plan a run", icon=":material/arrow_forward:")

@@ -7,10 +7,13 @@ from markdown_it import MarkdownIt
 from typer.testing import CliRunner
 
 import flip
-from flip.analysis import comparison, prose, totals
+from flip.analysis import comparison, prose
 from flip.analysis.report import build_report
+from flip.analysis.totals import Survey
 from flip.cli.main import app
-from flip.runs import RunFolder, known_runs
+from flip.run_index import known_runs
+from flip.runs import RunFolder
+from tests.models import edit_config
 
 MARKUP = "<img src=x onerror=alert(1)> [a](http://b.example) **c** | `d` $e$ www.f.example"
 
@@ -54,6 +57,9 @@ def halve(key):
         (lambda facts: facts, halve("delta")),
         (lambda facts: facts, lambda facts: facts.update(adjacency="replace-one")),
         (lambda facts: facts["rounds"], list.pop),
+        (lambda facts: facts["risk"], halve("advantage")),
+        (lambda facts: facts["spending"]["totals"][0], halve("epsilon")),
+        (lambda facts: facts["clients"][1], halve("examples")),
         (lambda facts: facts["clients"], list.pop),
         (lambda facts: facts["clients"][1], halve("epsilon")),
         (lambda facts: facts["clients"][1], halve("steps")),
@@ -79,8 +85,18 @@ def test_a_changed_run_folder_fails_to_verify(settings, name):
     assert "does not verify" in report(run.path, "--verify", status=1).stderr
 
 
+@pytest.mark.parametrize("changes", [{"delta": 1e-9}, {"accountant": "rdp"}, {"clip_norm": 9}, {"rounds": 50}])
+def test_settings_that_are_not_those_of_the_releases_fail_to_verify(settings, changes):
+    run = simulate(settings)
+    edit_config(run.path, **changes)
+    assert "does not verify" in report(run.path, "--verify", status=1).stderr
+
+
 def test_a_paused_run_verifies_and_a_baseline_claims_nothing(settings):
-    report(simulate(settings, pause=True, accountant="fsrdp").path, "--verify")
+    paused = simulate(settings, pause=True, accountant="fsrdp")
+    text = report(paused.path, "--verify", "--format", "markdown").stdout
+    assert "If scores decided when to stop, rely on epsilon 3" in text
+    assert "counted at their whole budgets, that is epsilon 3.0" in text
     baseline = simulate(settings, "baseline", epsilon=None, no_privacy=True)
     assert "No privacy" in report(baseline.path).stdout
     assert "no epsilon to verify" in report(baseline.path, "--verify", status=1).stderr
@@ -100,7 +116,7 @@ class Page(HTMLParser):
 
 
 def test_names_and_labels_stay_text(settings):
-    facts = build_report(simulate(settings), [])
+    facts = build_report(simulate(settings), Survey.of([]))
     last = facts.rounds[-1].model_copy(update={"class_accuracy": {MARKUP: 0.5}})
     facts = facts.model_copy(update={"name": MARKUP, "task": MARKUP, "warnings": (MARKUP,), "rounds": (last,)})
     from_markdown = MarkdownIt().enable("table").render(prose.render(facts, "md"))
@@ -113,10 +129,21 @@ def test_runs_on_the_same_data_add_up_wherever_they_are(settings, tmp_path):
     one, other = simulate(settings, "one"), simulate(settings, out=tmp_path / "far" / "away", epsilon=1)
     shutil.copytree(one.path, tmp_path / "copy")
     simulate(settings, "replace", adjacency="replace-one")
-    found = {each.adjacency: each for each in build_report(one, totals.readable(known_runs(tmp_path))).totals}
+    found = {each.adjacency: each for each in build_report(one, Survey.of(known_runs(tmp_path))).spending.totals}
     assert (found["add-remove"].runs, found["replace-one"].runs) == (2, 1)
     assert found["add-remove"].epsilon == pytest.approx(one.summary.epsilon + other.summary.epsilon)
     assert found["add-remove"].delta == 2e-6
+
+    shutil.rmtree(other.path)
+    (tmp_path / "replace" / "status.json").write_text("torn")
+    assert "2 runs could not be found or read, so the true total may be higher" in report(one.path).stdout
+
+
+def test_one_file_by_two_paths_is_the_same_data(tmp_path):
+    (tmp_path / "link").symlink_to(tmp_path)
+    assert (
+        flip.RunConfig(data=tmp_path / "link" / "a.csv").data_name == flip.RunConfig(data=tmp_path / "a.csv").data_name
+    )
 
 
 def test_only_the_settings_that_differ_are_listed(settings):

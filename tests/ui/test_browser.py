@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from flip.runs import known_runs
+from flip.run_index import known_runs
 from flip.runtime.launcher import Launch
 
 pytestmark = pytest.mark.usefixtures("own_state")

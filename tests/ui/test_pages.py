@@ -145,6 +145,7 @@ def test_a_failure_shows_its_cause(simulate):
     page = open_page("run")
     assert metrics(page)["Status"] == "Failed"
     assert "training diverged" in texts(page.error)
+    assert not page.button
 
 
 def test_compare_flags_other_terms_and_adds_runs_up(simulate):
@@ -160,17 +161,28 @@ def test_compare_flags_other_terms_and_adds_runs_up(simulate):
 
 def test_the_report_page_says_whether_the_record_verifies(simulate):
     summary = simulate("run")
-    assert "agrees" in texts(open_page("report").success)
-    file = summary.run / "rounds.jsonl"
-    file.write_text(file.read_text().replace(repr(summary.epsilon), "0.5"))
+    assert "and agree" in texts(open_page("report").success)
+    for file in (summary.run / "rounds.jsonl", summary.run / "status.json"):
+        file.write_text(file.read_text().replace(repr(summary.epsilon), "0.5"))
     assert "does not verify" in texts(open_page("report").error)
 
 
-@pytest.mark.parametrize("content", ["", "[1]\n", '{"format_version": 99}\n'])
-@pytest.mark.parametrize("name", ["config.json", "status.json", "rounds.jsonl"])
-def test_a_damaged_run_is_shown_as_such_and_breaks_no_page(simulate, plan, name, content):
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [
+        ("config.json", "{", "["),
+        ("config.json", '"format_version": 1', '"format_version": 99'),
+        ("rounds.jsonl", "\n", ""),
+        ("status.json", '"epsilon": 2.', '"epsilon": NaN, "was": 2.'),
+        ("status.json", '"epsilon": 2.', '"epsilon": 1.'),
+        ("status.json", '"poisson"', "null"),
+        ("status.json", '"client": 2', '"client": 9'),
+    ],
+)
+def test_a_damaged_run_is_shown_as_such_and_breaks_no_page(simulate, plan, name, old, new):
     simulate("whole")
-    (simulate("torn").run / name).write_text(content)
+    file = simulate("torn").run / name
+    file.write_text(file.read_text().replace(old, new))
     assert "torn" in texts(open_page("compare").warning)
     for page in ("run", "report"):
         assert "torn" in texts(open_page(page).error)

@@ -1,12 +1,15 @@
 """Compare: runs side by side, and what they add up to."""
 
+from collections import defaultdict
 from statistics import fmean
 
 import streamlit as st
 
-from flip.analysis import comparison, totals
+from flip.analysis import comparison
 from flip.analysis.document import markdown_text
-from flip.runs import Run, known_runs
+from flip.analysis.totals import Survey
+from flip.run_index import known_runs
+from flip.runs import Run
 from flip.ui import charts
 from flip.ui.parts import invite_a_first_run, names_of, runs_directory
 
@@ -55,7 +58,10 @@ def show_trade_off(runs: list[Run], names: list[str], metric: str) -> None:
         for run, name in zip(runs, names, strict=True)
         if run.summary.status == "completed" and metric in run.summary.metrics
     ]
-    baselines = [100 * run.summary.metrics[metric] for run, _ in scored if run.summary.epsilon is None]
+    baselines = defaultdict(list)
+    for run, _ in scored:
+        if run.summary.epsilon is None:
+            baselines[f"no privacy: {run.summary.task}, {run.summary.model}"].append(100 * run.summary.metrics[metric])
     private = [(run, name) for run, name in scored if run.summary.epsilon]
     if not private:
         st.caption("This needs a completed private run.")
@@ -64,26 +70,26 @@ def show_trade_off(runs: list[Run], names: list[str], metric: str) -> None:
         {"Epsilon": run.summary.epsilon, title: 100 * run.summary.metrics[metric], "Run": name, "Settings": variant}
         for (run, name), variant in zip(private, comparison.variant_names([run for run, _ in private]), strict=True)
     ]
-    charts.trade_off(rows, title, fmean(baselines) if baselines else None)
+    charts.trade_off(rows, title, {name: fmean(scores) for name, scores in baselines.items()})
     st.caption(
-        "Completed runs only. A bar spans the repeats of one setting."
+        "Completed runs only. A bar spans the repeats of one setting; a dashed line is a baseline's mean."
         + ("" if baselines else " Add a run with no privacy to see the baseline.")
     )
 
 
-def show_totals(chosen: list[Run], known: list[Run]) -> None:
+def show_totals(chosen: list[Run], survey: Survey) -> None:
     st.subheader("What the runs add up to")
     st.caption("Every run on the same data spends again. These sums count all known runs, chosen above or not.")
-    for data, title in {totals.data_of(run.config): run.summary.task for run in chosen}.items():
-        sentences = totals.describe(totals.totals(run for run in known if totals.data_of(run.config) == data))
+    for data, title in {run.config.data_name: run.summary.task for run in chosen}.items():
+        sentences = survey.spending_on(data).sentences() or ["Nothing is spent yet."]
         st.write(f"**{markdown_text(title)}**: {' '.join(sentences)}")
 
 
 folders = known_runs(runs_directory())
-known = totals.readable(folders)
+survey = Survey.of(folders)
 labels = names_of([folder.path for folder in folders])
-by_name = {labels[run.path]: run for run in known}
-if unreadable := [name for name in labels.values() if name not in by_name]:
+by_name = {labels[run.path]: run for run in survey.runs}
+if unreadable := [labels[folder.path] for folder in survey.unreadable]:
     st.warning(
         f"Damaged or still starting, so left out of the charts and the sums: {markdown_text(', '.join(unreadable))}"
     )
@@ -91,4 +97,4 @@ if not folders:
     invite_a_first_run()
 elif picked := st.multiselect("Runs", list(by_name), default=list(by_name)[:4]):
     show([by_name[name] for name in picked], picked)
-    show_totals([by_name[name] for name in picked], known)
+    show_totals([by_name[name] for name in picked], survey)

@@ -1,5 +1,6 @@
 """Plan: choose a budget, see what it means, launch."""
 
+import time
 from pathlib import Path
 
 import streamlit as st
@@ -7,11 +8,12 @@ import streamlit as st
 from flip import wording
 from flip.accounting import advantage
 from flip.accounting.risk import detection_rate
-from flip.analysis import choices, prose, totals
+from flip.analysis import choices, prose
 from flip.analysis.document import markdown_text
 from flip.analysis.forecast import forecast
+from flip.analysis.totals import Survey
 from flip.config import RunConfig
-from flip.runs import known_runs, new_run_name
+from flip.run_index import known_runs, new_run_name
 from flip.runtime.launcher import Launch
 from flip.runtime.preview import Preview, preview
 from flip.summary import ClientSummary
@@ -22,6 +24,7 @@ from flip.ui.parts import explaining, runs_directory
 
 _DATA_SETTINGS = {"task", "glue_dir", "data", "eval_data", "text_column", "pair_column", "label_column", "labels"}
 _MOST_CLIENTS_CHARTED = 8
+_REPEAT_SECONDS = 15
 
 
 def show(answers: plan_form.Answers) -> None:
@@ -55,10 +58,11 @@ def show_guarantee(planned: Preview, rows_a_person: int) -> None:
     if summary.epsilon is None or summary.delta is None:
         st.error("No privacy: this run protects nothing. Use it as a baseline, on data that may be public.")
         return
-    detection = choices.worst_detection(planned.config, [client.examples for client in summary.clients])
+    sizes = [client.examples for client in summary.clients]
+    detection = choices.worst_detection(planned.config, sizes)
     left, middle, right = st.columns(3)
     left.metric("Epsilon, worst client", wording.rounded_up(summary.epsilon))
-    middle.metric("Protection", wording.strength(summary.epsilon).capitalize())
+    middle.metric("Protection", wording.strength(summary.epsilon, summary.delta, max(sizes)).capitalize())
     right.metric("Detection, at most", wording.percent_up(detection))
     guarantee = wording.guarantee(summary.epsilon, summary.delta, summary.adjacency)
     st.write(f"{prose.risk_sentence(detection)} The guarantee is {guarantee}.")
@@ -96,24 +100,27 @@ def show_launch(config: RunConfig, planned: Preview) -> None:
     middle.metric("Peak memory, roughly", wording.size(cost.peak_bytes))
     right.metric("Sent each round", wording.size(cost.bytes_a_round), help="Weights to the clients, and updates back.")
 
-    earlier = [
-        run
-        for run in totals.readable(known_runs(runs_directory()))
-        if totals.data_of(run.config) == totals.data_of(config)
-    ]
-    if sums := totals.totals(earlier):
-        st.warning(f"Each run spends again. On this data so far: {' '.join(totals.describe(sums))}")
+    if spent := Survey.of(known_runs(runs_directory())).spending_on(config.data_name).sentences():
+        st.warning(f"Each run spends again. On this data so far: {' '.join(spent)}")
     with st.container(horizontal=True):
         launch = st.button("Launch", type="primary")
         st.download_button("Download the settings (TOML)", config.to_toml(), "flip.toml", on_click="ignore")
     st.caption("Nothing is trained or spent until you launch. The same run from a terminal:")
     st.code(config.to_command(), language=None, wrap_lines=True)
     if launch:
-        # A second click finds the same folder, and only the first launch of a folder starts anything.
-        folder = st.session_state.setdefault("launching", str(runs_directory().resolve() / new_run_name(config)))
-        Launch(Path(folder)).start(config)
-        st.session_state["chosen_run"] = folder
+        folder = folder_for(config)
+        Launch(folder).start(config)
+        st.session_state["chosen_run"] = str(folder)
         st.switch_page("views/run.py")
+
+
+def folder_for(config: RunConfig) -> Path:
+    """A repeated click finds the same folder, and only the first launch of a folder starts anything."""
+    clicks: dict[str, tuple[float, Path]] = st.session_state.setdefault("launches", {})
+    settings, now = config.to_toml(), time.monotonic()
+    if settings in clicks and now - clicks[settings][0] > _REPEAT_SECONDS:
+        clicks.pop(settings, None)
+    return clicks.setdefault(settings, (now, runs_directory().resolve() / new_run_name(config)))[1]
 
 
 def show_spending(planned: Preview) -> None:
@@ -126,7 +133,7 @@ def show_spending(planned: Preview) -> None:
     ]
     charts.lines(rows, "Round", "Epsilon spent", "Client")
     st.caption(
-        "Clients of one size and budget share a line."
+        "Clients of one size and budget lie on the same line."
         + (" These are the first eight." * (len(clients) > _MOST_CLIENTS_CHARTED))
     )
 
@@ -159,7 +166,10 @@ def show_alternatives(config: RunConfig, client: ClientSummary) -> None:
         points.append({"Batch size (examples)": plan.batch_size, noise: share, "Accountant": config.accountant.upper()})
         with chart:
             charts.lines(points, "Batch size (examples)", noise, "Accountant", log_x=True)
-    st.caption("The noise on one step's mean gradient. A larger batch spreads it over more examples, but leaves fewer steps to learn in.")
+    st.caption(
+        "The noise on one step's mean gradient. A larger batch spreads it over more examples, "
+        "but leaves fewer steps to learn in."
+    )
 
 
 form, meaning = st.columns([2, 3], gap="large")

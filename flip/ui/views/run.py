@@ -6,7 +6,8 @@ import streamlit as st
 
 from flip import wording
 from flip.analysis.document import markdown_text
-from flip.runs import Run, RunFolder, known_runs
+from flip.run_index import known_runs
+from flip.runs import Run, RunFolder
 from flip.runtime.control import RunControl
 from flip.runtime.launcher import Launch, unborn_runs
 from flip.ui import charts
@@ -30,6 +31,9 @@ def follow(path: Path | None, listed: list[Path]) -> None:
         elif not folder.holds_a_run():
             st.error(f"This run could not start, and spent nothing: {markdown_text(launch.failure())}")
             st.button("Remove from the list", on_click=launch.forget)
+        elif folder.read_summary() is None:
+            st.info("This run was cut short before it began to train.")
+            st.button("Resume", type="primary", on_click=launch.resume)
         else:
             show(folder.read(), launch, alive=launch.is_alive() or folder.is_busy())
 
@@ -53,7 +57,7 @@ def show(run: Run, launch: Launch, *, alive: bool) -> None:
 
     if summary.status == "completed":
         st.success(f"The model is in {markdown_text(run.path / 'model')}")
-        st.page_link("views/report.py", label="Read the privacy report")
+        st.page_link("views/report.py", label="Read the privacy report", icon=":material/arrow_forward:")
     elif alive:
         show_progress(run, launch)
     else:
@@ -68,7 +72,12 @@ def show_progress(run: Run, launch: Launch) -> None:
             f"{progress.steps_done:,} of {progress.steps:,} steps, about {wording.duration(progress.seconds_left)} left"
         )
         st.progress(progress.steps_done / progress.steps, text)
-    if st.button("Stop", disabled=control.stop_requested(), help="It can be resumed later, within the same budget."):
+    # A process that is still loading would not see the request.
+    if st.button(
+        "Stop",
+        disabled=control.stop_requested() or run.summary.status != "running",
+        help="It can be resumed later, within the same budget.",
+    ):
         launch.stop()
     st.caption("Stopping after this step." if control.stop_requested() else "The run goes on if you close this page.")
 
@@ -76,14 +85,14 @@ def show_progress(run: Run, launch: Launch) -> None:
 def show_halt(run: Run, launch: Launch) -> None:
     summary = run.summary
     paused = summary.status == "paused"
-    if cause := summary.error or launch.failure():
+    if cause := summary.error or (None if paused else launch.failure()):
         st.error(f"The run did not finish: {markdown_text(cause)}")
         if launch.log.exists():
             st.caption(f"The clients' own log, which may hold private details: {markdown_text(launch.log)}")
     else:
         st.info(f"The run is {summary.status}. Going on stays within the budget that it began with.")
     with st.container(horizontal=True):
-        if st.button("Continue" if paused else "Resume", type="primary"):
+        if not summary.diverged and st.button("Continue" if paused else "Resume", type="primary"):
             launch.resume()
             st.rerun()
         if paused and st.button("Stop"):
@@ -119,6 +128,5 @@ def show_charts(run: Run) -> None:
             )
 
 
-st.session_state.pop("launching", None)
 paths = all_runs()
 follow(choose_run(paths), paths)
