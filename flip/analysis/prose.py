@@ -105,7 +105,7 @@ def _overview(report: Report, rows: list[tuple[object, ...]]) -> Table:
             ),
             (
                 "How far did it get?",
-                f"{len(report.rounds)} of {report.planned_rounds} rounds; the run is {report.status}",
+                f"{len(report.rounds)} of {report.planned_rounds} rounds ({report.status})",
             ),
         ],
     )
