@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -164,6 +165,12 @@ class RunFolder:
         if summary.status in ("planned", "running") and not (was_busy or self.is_busy()):
             summary = summary.changed(status="stopped")
         return Run(self.path, run_id, config, summary, rounds, self.read_environment())
+
+    def current_summary(self, unstarted: Summary) -> Summary:
+        """What is recorded as spent, even if status.json is lost or out of date."""
+        summary, rounds = self.read_summary() or unstarted, self.read_rounds()
+        with self._reading(_ROUNDS):
+            return reduce(Summary.with_receipt, (each for record in rounds for each in record.releases), summary)
 
     def rewind(self) -> tuple[list[RoundRecord], dict[str, Tensor] | None]:
         """Go back to the last checkpoint: the rounds up to it and its weights, if there is one."""

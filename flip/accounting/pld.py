@@ -69,10 +69,7 @@ def _loss_distribution(plan: PrivacyPlan) -> PrivacyLossDistribution | None:
 
     def poisson(deviation: float, relation: NeighboringRelation) -> PrivacyLossDistribution:
         return from_gaussian_mechanism(
-            deviation,
-            sampling_prob=rate,
-            value_discretization_interval=interval,
-            neighboring_relation=relation,
+            deviation, sampling_prob=rate, value_discretization_interval=interval, neighboring_relation=relation
         )
 
     match plan.mechanism:

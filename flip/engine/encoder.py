@@ -90,13 +90,7 @@ def _buffer_order(parts: Architecture) -> Iterator[Tensor]:
     for block in parts.blocks:
         yield from (block.query.weight, block.key.weight, block.value.weight)
         yield from (block.query.bias, block.key.bias, block.value.bias)
-        modules += [
-            block.attention_output,
-            block.attention_norm,
-            block.expand,
-            block.contract,
-            block.output_norm,
-        ]
+        modules += [block.attention_output, block.attention_norm, block.expand, block.contract, block.output_norm]
     for module in filter(None, [*modules, parts.pooler, parts.classifier]):
         yield from (tensor for name, tensor in module.named_parameters() if name in ("weight", "bias"))
 

@@ -39,11 +39,7 @@ class BackpropLearner:
     """One backward pass for each micro-batch. Its settings change speed and memory, never the sum."""
 
     def __init__(
-        self,
-        model: nn.Module,
-        device: torch.device,
-        token_budget: int | None = None,
-        kernels: Kernels | None = None,
+        self, model: nn.Module, device: torch.device, token_budget: int | None = None, kernels: Kernels | None = None
     ) -> None:
         self.encoder = PackedEncoder(model, device)
         self.parameters = self.encoder.parameters

@@ -16,13 +16,7 @@ class Trainer:
     """Takes the steps of a plan, from `steps_taken` on, with a fresh optimiser."""
 
     def __init__(
-        self,
-        learner: Learner,
-        examples: Examples,
-        plan: Plan,
-        settings: OptimizerSettings,
-        *,
-        steps_taken: int,
+        self, learner: Learner, examples: Examples, plan: Plan, settings: OptimizerSettings, *, steps_taken: int
     ) -> None:
         if len(examples) != plan.examples:
             raise ValueError(f"the plan is for {plan.examples} examples, not {len(examples)}")

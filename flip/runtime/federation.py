@@ -32,11 +32,7 @@ class LocalFederation:
         config = preview.config
         self._checkpoint = checkpoint = Checkpoint(preview.planned.model, config.max_length)
         self._model = GlobalModel(
-            checkpoint,
-            preview.task,
-            seed=config.seed,
-            device=preview.device,
-            token_budget=config.token_budget,
+            checkpoint, preview.task, seed=config.seed, device=preview.device, token_budget=config.token_budget
         )
         usual_momentum = 0.9 if config.optimizer == "adam" else 0.0
         self._optimizer = OptimizerSettings(
@@ -47,16 +43,14 @@ class LocalFederation:
             weight_decay=config.weight_decay,
         )
         self.config = config.replace(
-            model=checkpoint.reference,
-            learning_rate=self._optimizer.learning_rate,
-            momentum=self._optimizer.momentum,
+            model=checkpoint.reference, learning_rate=self._optimizer.learning_rate, momentum=self._optimizer.momentum
         )
 
     def run(self, control: RunControl, folder: RunFolder, observer: Observer) -> Summary:
         """From wherever the folder stands to the last round."""
         preview = self._preview
-        summary = folder.read_summary() or preview.unstarted(folder.path)
-        summary = summary.changed(status="running", error=None, backend=preview.planned.backend)
+        summary = folder.current_summary(preview.unstarted(folder.path))
+        summary = summary.changed(status="running", error=None, diverged=False, backend=preview.planned.backend)
         folder.write_summary(summary)
         folder.write_environment(self._environment())
 

@@ -37,11 +37,7 @@ class Preview:
 def preview(config: RunConfig, task: Task) -> Preview:
     device = _device(config.device)
     shards = partition(
-        task.train.labels,
-        kind=config.partition,
-        clients=config.clients,
-        alpha=config.dirichlet_alpha,
-        seed=config.seed,
+        task.train.labels, kind=config.partition, clients=config.clients, alpha=config.dirichlet_alpha, seed=config.seed
     )
     sizes = [len(shard) for shard in shards]
     model = config.model or (DEMO_MODEL if config.task == "demo" and not config.data else GLUE_MODEL)

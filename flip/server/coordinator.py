@@ -4,7 +4,7 @@ import random
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import partial
 
 from flwr.app import Message, MessageType, RecordDict
 from flwr.serverapp import Grid
@@ -57,10 +57,8 @@ class Coordinator:
     def _run_rounds(self, grid: Grid) -> None:
         finished, checkpoint = self.folder.rewind()
         weights = checkpoint or self.model.learner.parameters.snapshot()
-        for record in finished:
-            self.summary = reduce(Summary.with_receipt, record.releases, self.summary)
         metrics = finished[-1].metrics if finished else {}
-        self._publish(self.summary.changed(status="running", error=None, rounds=len(finished), metrics=metrics))
+        self._publish(self.summary.changed(rounds=len(finished), metrics=metrics))
 
         members = self._meet(grid) if len(finished) < self.config.rounds else {}
         self._reserve(grid, members)
