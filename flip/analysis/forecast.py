@@ -15,7 +15,7 @@ from flip.summary import Summary
 from flip.tasks import hub
 from flip.tasks.task import Split, Task
 
-# Fitted to runs of the 2-layer BERT and bert-base on two cores; see docs/measurements.md.
+# Fitted to runs of the 2-layer BERT and bert-base on two cores.
 _OPERATIONS_AN_ACTIVATION = 9000  # all but the matrix products, for one unit of width of one token in one layer
 _OPERATIONS_A_WEIGHT = 270  # noise and Adam
 _START_SECONDS = 12
