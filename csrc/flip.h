@@ -34,11 +34,12 @@ typedef struct {
 int flip_update(float* weights, float* gradient, float* first_moment, float* second_moment, int64_t count,
                 const FlipUpdate* update, void* stream);
 
-// Each example's squared gradient norm for a linear layer and its bias, from two Gram matrices.
+// Each example's squared gradient norm for a linear layer, from two Gram matrices.
 // `ceilings` is what that norm would be if no two rows cancelled.
 int flip_gram_norms(const float* inputs,        // rows x input_width
                     const float* output_grads,  // rows x output_width
                     const int64_t* offsets, int64_t examples, int64_t input_width, int64_t output_width,
+                    int64_t bias,  // 1 if the layer trains one, else 0
                     double* squared_norms, double* ceilings, void* stream);
 
 // The same for an embedding table. Rows with `padding_id` count as zero.

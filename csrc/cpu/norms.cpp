@@ -68,7 +68,8 @@ double squared_length(const float* values, int64_t count) {
 }  // namespace flip
 
 int flip_gram_norms(const float* inputs, const float* output_grads, const int64_t* offsets, int64_t examples,
-                    int64_t input_width, int64_t output_width, double* squared_norms, double* ceilings, void*) {
+                    int64_t input_width, int64_t output_width, int64_t bias, double* squared_norms, double* ceilings,
+                    void*) {
 #pragma omp parallel
   {
     flip::Gram input_gram, grad_gram;
@@ -79,10 +80,10 @@ int flip_gram_norms(const float* inputs, const float* output_grads, const int64_
       grad_gram.compute(output_grads + first * output_width, rows, output_width);
       double total = 0, row_norms = 0;
       for (int64_t s = 0; s < rows; ++s) {
-        const double own = (input_gram.at(s, s) + 1) * grad_gram.at(s, s);  // the 1 is the bias's input
+        const double own = (input_gram.at(s, s) + bias) * grad_gram.at(s, s);  // a bias's input is 1
         double cross = 0;
 #pragma omp simd reduction(+ : cross)
-        for (int64_t t = 0; t < s; ++t) cross += (input_gram.at(s, t) + 1) * grad_gram.at(s, t);
+        for (int64_t t = 0; t < s; ++t) cross += (input_gram.at(s, t) + bias) * grad_gram.at(s, t);
         total += own + 2 * cross;
         row_norms += std::sqrt(own);
       }

@@ -50,8 +50,10 @@ class Kernels(Protocol):
     ) -> None:
         """Add noise, step and clear the gradient. All tensors are flat; there are up to two moments."""
 
-    def gram_norms(self, inputs: Tensor, output_grads: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
-        """Each example's squared norm for a linear layer with bias, and what it would be if no rows cancelled."""
+    def gram_norms(
+        self, inputs: Tensor, output_grads: Tensor, offsets: Tensor, bias: bool = True
+    ) -> tuple[Tensor, Tensor]:
+        """Each example's squared norm for a linear layer, and what it would be if no rows cancelled."""
 
     def embedding_norms(
         self, ids: Tensor, output_grads: Tensor, offsets: Tensor, padding_id: int

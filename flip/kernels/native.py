@@ -35,7 +35,9 @@ class NativeKernels:
         pointers = [_pointer(tensor, count) for tensor in (weights, gradient, *moments)]
         self._call("flip_update", *pointers, *[None] * (2 - len(moments)), count, ctypes.byref(arguments))
 
-    def gram_norms(self, inputs: Tensor, output_grads: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
+    def gram_norms(
+        self, inputs: Tensor, output_grads: Tensor, offsets: Tensor, bias: bool = True
+    ) -> tuple[Tensor, Tensor]:
         rows, examples = _extent(offsets)
         input_width, output_width = inputs.shape[1], output_grads.shape[1]
         norms, ceilings = inputs.new_empty(2, examples, dtype=torch.float64)
@@ -47,6 +49,7 @@ class NativeKernels:
             examples,
             input_width,
             output_width,
+            int(bias),
             _pointer(norms, examples, dtype=torch.float64),
             _pointer(ceilings, examples, dtype=torch.float64),
         )

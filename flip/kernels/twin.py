@@ -37,13 +37,15 @@ class TorchKernels:
             weights[part].mul_(update.weight_scale).sub_(direction, alpha=update.step_size)
             noisy.zero_()
 
-    def gram_norms(self, inputs: Tensor, output_grads: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
+    def gram_norms(
+        self, inputs: Tensor, output_grads: Tensor, offsets: Tensor, bias: bool = True
+    ) -> tuple[Tensor, Tensor]:
         lengths, counts = offsets.diff().unique_consecutive(return_counts=True)
         sizes = (lengths * counts).tolist()
         norms, ceilings = [], []
         for count, *rows in zip(counts.tolist(), inputs.split(sizes), output_grads.split(sizes), strict=True):
             run_inputs, run_grads = (matrix.unflatten(0, (count, -1)) for matrix in rows)
-            products = ((run_inputs @ run_inputs.mT).double() + 1) * (run_grads @ run_grads.mT)
+            products = ((run_inputs @ run_inputs.mT).double() + bias) * (run_grads @ run_grads.mT)
             norms.append(products.sum((1, 2)))
             ceilings.append(products.diagonal(dim1=1, dim2=2).sqrt().sum(1).square())
         return torch.cat(norms), torch.cat(ceilings)

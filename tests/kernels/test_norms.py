@@ -15,10 +15,11 @@ def by_example(*matrices):
 
 
 @pytest.mark.parametrize(("input_width", "output_width"), [(1, 1), (7, 33), (128, 2), (1030, 515)])
-def test_gram_norms(kernels, input_width, output_width):
+@pytest.mark.parametrize("bias", [True, False])
+def test_gram_norms(kernels, input_width, output_width, bias):
     inputs, grads = torch.randn(sum(LENGTHS), input_width), torch.randn(sum(LENGTHS), output_width)
-    with_bias = torch.cat([inputs, torch.ones(len(inputs), 1)], dim=1)
-    norms, ceilings = kernels.gram_norms(inputs, grads, OFFSETS)
+    with_bias = torch.cat([inputs, torch.ones(len(inputs), int(bias))], dim=1)
+    norms, ceilings = kernels.gram_norms(inputs, grads, OFFSETS, bias)
     for norm, ceiling, (a, g) in zip(norms, ceilings, by_example(with_bias, grads), strict=True):
         assert float(ceiling) == pytest.approx(float(a.norm(dim=1) @ g.norm(dim=1)) ** 2, rel=1e-6)
         assert abs(norm - (g.T @ a).square().sum()) < 1e-6 * ceiling
