@@ -5,12 +5,14 @@ import os
 import shlex
 import tomllib
 from collections.abc import Mapping
+from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import tomli_w
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
+from flip.engine.recipe import MAX_LORA_RANK, MAX_REPEATS, Clipping, Head, LearnerName, Precision, Recipe, TrainMode
 from flip.engine.settings import OptimizerName
 from flip.errors import InputError
 from flip.mechanism import Accountant, Adjacency, Budget, Mechanism, Sampler, choose_mechanism
@@ -47,8 +49,10 @@ class RunConfig(BaseModel):
     max_eval_examples: int | None = Field(None, ge=1)
 
     model: str | None = Field(None, min_length=1)
-    train: Literal["full"] = "full"
-    head: Literal["auto", "classifier"] = "auto"
+    train: TrainMode = "full"
+    head: Literal["auto", Head] = "auto"
+    layers: int | None = Field(None, ge=1)
+    lora_rank: int | None = Field(None, ge=1, le=MAX_LORA_RANK)
 
     clients: int = Field(4, ge=1, le=10_000)
     partition: Partition = "iid"
@@ -57,6 +61,8 @@ class RunConfig(BaseModel):
     local_epochs: float | None = Field(None, gt=0, le=1e6)
     local_steps: int | None = Field(None, ge=1)
     fraction: float = Field(1.0, gt=0, le=1)
+    quorum: int | None = Field(None, ge=1)
+    round_timeout: Positive | None = None
 
     epsilon: Positive | tuple[Positive, ...] | None = None
     delta: float = Field(DEFAULT_DELTA, gt=0, lt=1)
@@ -66,11 +72,13 @@ class RunConfig(BaseModel):
     accountant: Accountant = "pld"
     sampler: Sampler | None = None
     adjacency: Adjacency = "add-remove"
-    clipping: Literal["global"] = "global"
-    noise: Literal["independent"] = "independent"
+    clipping: Clipping = "global"
+    noise: Literal["independent", "bsr", "bisr"] = "independent"
+    bands: int | None = Field(None, ge=1)
     no_privacy: bool = False
 
-    learner: Literal["backprop"] = "backprop"
+    learner: LearnerName = "backprop"
+    repeats: int | None = Field(None, ge=1, le=MAX_REPEATS)
     optimizer: OptimizerName = "adam"
     learning_rate: Positive | None = None
     momentum: float | None = Field(None, ge=0, lt=1)
@@ -80,7 +88,8 @@ class RunConfig(BaseModel):
     seed: int = Field(0, ge=0, lt=2**63)
     device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
     token_budget: int | None = Field(None, ge=1)
-    engine: Literal["local"] = "local"
+    precision: Precision = "fp32"
+    engine: Literal["local", "ray"] = "local"
     pause: bool = False
     dry_run: bool = False
 
@@ -139,6 +148,12 @@ class RunConfig(BaseModel):
             raise InputError(f"data and task {self.task!r} are both set: keep one of them")
         if not self.data and (stray := [name for name in _FILE_SETTINGS if getattr(self, name)]):
             raise InputError(f"{stray[0]} describes a file of your own, but data is not set: give --data FILE")
+        if self.layers and self.train == "head":
+            raise InputError(f"layers is {self.layers}, but train 'head' trains no layer: keep one of them")
+        if self.lora_rank and self.train != "lora":
+            raise InputError(f"lora_rank is set, but train is {self.train!r}: give --train lora")
+        if self.repeats and self.learner != "forward":
+            raise InputError(f"repeats is set, but learner is {self.learner!r}: give --learner forward")
         self.mechanism()  # refuses a pairing that no accountant covers
         return self
 
@@ -153,6 +168,12 @@ class RunConfig(BaseModel):
 
     def mechanism(self) -> Mechanism:
         return choose_mechanism(accountant=self.accountant, sampler=self.sampler, adjacency=self.adjacency)
+
+    def recipe(self) -> Recipe:
+        chosen = self.model_dump(include={field.name for field in fields(Recipe)}, exclude_none=True)
+        if self.head == "auto":
+            chosen["head"] = "classifier" if self.train == "full" else "mean"
+        return Recipe(**chosen)
 
     def budget(self, client: int) -> Budget:
         """The budget of one client of a private run. Clients count from 1."""

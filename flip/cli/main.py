@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 import flip
+from flip.cli import audit, deploy, doctor, plan
 from flip.cli.account import account
 from flip.cli.dashboard import dashboard
 from flip.cli.inspect import inspect
@@ -18,6 +19,8 @@ app.command(epilog="Example: flip account --examples 16837 --batch-size 550 --st
 app.command(epilog="Example: flip inspect reviews.csv --label-column sentiment")(inspect)
 app.command(epilog="Example: flip report runs/first --out report.html")(report)
 app.command(epilog="Example: flip dashboard --port 8501")(dashboard)
+for commands in (plan, audit, doctor, deploy):
+    commands.register(app)
 
 
 def _print_version(asked: bool) -> None:

@@ -36,8 +36,12 @@ def simulate(
         str | None,
         options.model(help="Hub name or folder. Default: a 2-layer BERT for demo, else bert-base."),
     ] = None,
-    train: Annotated[str | None, options.model(help="full: every tensor is trained.")] = None,
-    head: Annotated[str | None, options.model(help="auto or classifier: the model's stock head.")] = None,
+    train: Annotated[str | None, options.model(help="full (default), lora, bias or head.")] = None,
+    head: Annotated[
+        str | None, options.model(help="classifier (the stock head), mean (of the tokens) or auto (default).")
+    ] = None,
+    layers: Annotated[int | None, options.model(help="Train only this many top layers. Default: all.")] = None,
+    lora_rank: Annotated[int | None, options.model(help="Default 8.")] = None,
     clients: Annotated[int | None, federation(help="Default 4.")] = None,
     partition: Annotated[
         str | None, federation(help="iid (default), linear, square, exponential or dirichlet.")
@@ -47,6 +51,8 @@ def simulate(
     local_epochs: Annotated[float | None, federation(help="A client's work in a round. Default 1.")] = None,
     local_steps: Annotated[int | None, federation(help="The same in steps, in place of epochs.")] = None,
     fraction: Annotated[float | None, federation(help="Share of clients in each round. Default 1.")] = None,
+    quorum: Annotated[int | None, federation(help="Updates that a round needs. Default: all.")] = None,
+    round_timeout: Annotated[float | None, federation(help="Seconds that a round waits for a client.")] = None,
     epsilon: Annotated[
         str | None, privacy(help="For the whole run: one value, or one per client with commas. Default 6.")
     ] = None,
@@ -58,8 +64,10 @@ def simulate(
     adjacency: options.Adjacency = None,
     clipping: options.Clipping = None,
     noise: options.Noise = None,
+    bands: Annotated[int | None, privacy(help="Of correlated noise. Default: by expected error.")] = None,
     no_privacy: Annotated[bool | None, privacy("--no-privacy", help="The baseline: no clipping or noise.")] = None,
-    learner: Annotated[str | None, training(help="backprop.")] = None,
+    learner: Annotated[str | None, training(help="backprop (default) or forward.")] = None,
+    repeats: Annotated[int | None, training(help="The forward learner's perturbations. Default 8.")] = None,
     optimizer: Annotated[str | None, training(help="adam (default) or sgd.")] = None,
     learning_rate: Annotated[float | None, training(help="Default: by optimiser and model width.")] = None,
     momentum: Annotated[float | None, training(help="Default 0.9 for adam, 0 for sgd.")] = None,
@@ -68,6 +76,7 @@ def simulate(
     seed: Annotated[int | None, running(help="Fixes partitions and new weights, never noise. Default 0.")] = None,
     device: Annotated[str | None, running(help="auto (default), cpu, cuda or cuda:N.")] = None,
     token_budget: Annotated[int | None, running(help="Tokens in a micro-batch; lower saves memory.")] = None,
+    precision: Annotated[str | None, running(help="fp32 (default) or bf16.")] = None,
     engine: Annotated[str | None, running(help="local: all clients in this process.")] = None,
     pause: Annotated[bool | None, running("--pause", help="Pause after each round, until flip resume.")] = None,
     dry_run: Annotated[bool | None, running("--dry-run", help="Show each client's plan; train nothing.")] = None,

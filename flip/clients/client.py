@@ -7,6 +7,7 @@ from functools import cached_property
 from flip.clients.ledger import Entry, Ledger, Refusal, Reservation
 from flip.engine.examples import Examples
 from flip.engine.learner import Learner
+from flip.engine.optimizer import State
 from flip.engine.trainer import Trainer
 from flip.terms import Receipt
 from flip.wire import Introduction, Proposal, Release, RoundRequest, Weights
@@ -43,8 +44,8 @@ class Client:
                 return Release(last, self.ledger.read_update())
             if last and request.round < last.round:
                 raise Refusal(f"it has already spent the budget of round {last.round}, and cannot go back")
-            release = self._take_steps(request, weights, reservation, last.steps if last else 0)
-            self.ledger.record(reservation, release)
+            release, state = self._take_steps(request, weights, reservation, last.steps if last else 0)
+            self.ledger.record(reservation, release, state)
             return release
 
     def _reservation(self, entry: Entry, request: Proposal) -> Reservation:
@@ -63,21 +64,26 @@ class Client:
             raise Refusal("its data has changed since the run began")
         return reservation
 
-    def _take_steps(self, request: RoundRequest, weights: Weights, reservation: Reservation, taken: int) -> Release:
+    def _take_steps(
+        self, request: RoundRequest, weights: Weights, reservation: Reservation, taken: int
+    ) -> tuple[Release, State]:
         terms, plan = reservation.terms, reservation.plan
         steps = terms.steps_a_round(plan.examples)
         if taken + steps > plan.steps:
             raise Refusal(f"its budget covers {plan.steps} steps, and another round would exceed it")
 
         self.learner.parameters.load(weights)
-        trainer = Trainer(self.learner, self.examples, plan, request.optimizer, steps_taken=taken)
+        trainer = Trainer(
+            self.learner, self.examples, plan, request.optimizer, steps_taken=taken, state=self.ledger.read_state()
+        )
         for _ in range(steps):
             trainer.step()
             self.on_step()
         receipt = terms.receipt(plan, client=self.number, round=request.round, steps=trainer.steps_taken)
+        state = trainer.state()
         del trainer  # frees the optimiser's moments before the update is formed
         trained = self.learner.parameters.snapshot()
-        return Release(receipt, {name: tensor.sub_(weights[name]) for name, tensor in trained.items()})
+        return Release(receipt, {name: tensor.sub_(weights[name]) for name, tensor in trained.items()}), state
 
     @cached_property
     def _fingerprint(self) -> str:

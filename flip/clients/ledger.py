@@ -13,11 +13,14 @@ from filelock import FileLock
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
+from flip.engine.optimizer import State
 from flip.errors import RunError
 from flip.mechanism import Plan
 from flip.storage import replacing
 from flip.terms import Receipt, Record, Terms
 from flip.wire import Release, Weights
+
+_STATE = "state/"  # sets the trainer's secrets apart from the tensors of the reply
 
 
 class Refusal(RunError):
@@ -63,13 +66,19 @@ class Ledger:
 
     def read_update(self) -> Weights:
         with self._open() as file:
-            return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            return {name: file.get_tensor(name) for name in file.offset_keys() if not name.startswith(_STATE)}
+
+    def read_state(self) -> State:
+        with self._open() as file:
+            names = [name for name in file.offset_keys() if name.startswith(_STATE)]
+            return {name.removeprefix(_STATE): file.get_tensor(name) for name in names}
 
     def reserve(self, reservation: Reservation) -> None:
         self._write(Entry(reservation=reservation), {})
 
-    def record(self, reservation: Reservation, release: Release) -> None:
-        self._write(Entry(reservation=reservation, last_receipt=release.receipt), release.update)
+    def record(self, reservation: Reservation, release: Release, state: State) -> None:
+        tensors = release.update | {_STATE + name: tensor for name, tensor in state.items()}
+        self._write(Entry(reservation=reservation, last_receipt=release.receipt), tensors)
 
     def _write(self, entry: Entry, update: Weights) -> None:
         with replacing(self._path) as draft:

@@ -1,7 +1,7 @@
 """Where each supported family of checkpoints keeps the layers of the encoder that they all share."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -24,6 +24,10 @@ class Block:
     contract: nn.Linear
     output_norm: nn.LayerNorm
 
+    @property
+    def modules(self) -> list[nn.Module]:
+        return [each for each in vars(self).values() if isinstance(each, nn.Linear | nn.LayerNorm)]
+
 
 @dataclass(frozen=True)
 class Architecture:
@@ -36,6 +40,11 @@ class Architecture:
     pooler: nn.Linear
     pooler_activation: Activation
     classifier: nn.Linear
+    mean_head: nn.Linear | None = None  # takes the place of the pooler and the classifier
+
+    @property
+    def embeddings(self) -> list[nn.Module]:
+        return [each for each in (self.words, self.positions, self.token_types, self.embedding_norm) if each]
 
 
 def _bert_like(model: Any, pooler: nn.Linear, classifier: nn.Linear) -> Architecture:
@@ -115,4 +124,4 @@ def check_supported(config: Any) -> None:
 def architecture_of(model: Any) -> Architecture:
     """`model` is a transformers sequence classifier."""
     check_supported(model.config)
-    return _FAMILIES[model.config.model_type](model)
+    return replace(_FAMILIES[model.config.model_type](model), mean_head=getattr(model, "mean_head", None))

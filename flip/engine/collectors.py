@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from flip.engine.packing import Rows
+from flip.engine.parameters import Slot
 from flip.engine.rules import (
     Embedding,
     EmbeddingGradients,
@@ -12,6 +13,7 @@ from flip.engine.rules import (
     LayerNorm,
     Linear,
     add_embedding_rows,
+    bias_gradients,
     linear_gradients,
 )
 from flip.kernels.interface import Kernels
@@ -38,7 +40,11 @@ class ClippedSum:
     def layer_norm(self, layer: LayerNorm, rows: Rows, output_grads: Tensor, *statistics: Tensor) -> None:
         inputs, means, inverse_deviations = statistics
         grads = self._kernels.layer_norm_grads(inputs, means, inverse_deviations, output_grads, rows.offsets)
-        self._hold(FormedGradients(layer.weight_and_bias, grads))
+        for slot, half in zip((layer.weight, layer.bias), grads.chunk(2, dim=1), strict=True):
+            self._hold(FormedGradients(slot, half))
+
+    def bias(self, bias: Slot, rows: Rows, output_grads: Tensor) -> None:
+        self._hold(bias_gradients(bias, output_grads, rows))
 
     def _hold(self, gradients: ExampleGradients) -> None:
         gradients.add_squared_norms(self.squared_norms)  # now, while the rows are still in the cache
@@ -63,7 +69,8 @@ class PlainSum:
 
     def linear(self, layer: Linear, rows: Rows, output_grads: Tensor, inputs: Tensor) -> None:
         layer.weight.grad.addmm_(output_grads.T, inputs)
-        layer.bias.grad.add_(output_grads.sum(0))
+        if layer.bias:
+            self.bias(layer.bias, rows, output_grads)
 
     def embedding(self, layer: Embedding, rows: Rows, output_grads: Tensor, ids: Tensor) -> None:
         add_embedding_rows(layer, ids, output_grads)
@@ -71,4 +78,8 @@ class PlainSum:
     def layer_norm(self, layer: LayerNorm, rows: Rows, output_grads: Tensor, *statistics: Tensor) -> None:
         inputs, means, inverse_deviations = statistics
         grads = self._kernels.layer_norm_grads(inputs, means, inverse_deviations, output_grads, rows.offsets)
-        layer.weight_and_bias.grad.add_(grads.sum(0))
+        for slot, half in zip((layer.weight, layer.bias), grads.sum(0).chunk(2), strict=True):
+            slot.grad.add_(half)
+
+    def bias(self, bias: Slot, rows: Rows, output_grads: Tensor) -> None:
+        bias.grad.add_(output_grads.sum(0))

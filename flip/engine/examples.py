@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any, Self
 
@@ -18,6 +18,8 @@ class Examples:
     token_types: NDArray[np.int8] = field(repr=False)
     offsets: Indices = field(repr=False)  # example i is tokens[offsets[i] : offsets[i + 1]]
     labels: NDArray[Any] = field(repr=False)  # class numbers, or scores for regression
+    # Where frozen layers have run already, this is their output and `tokens` are the numbers of its rows.
+    features: NDArray[np.float32] | None = field(default=None, repr=False)
 
     @classmethod
     def from_lists(
@@ -42,7 +44,10 @@ class Examples:
         lengths = self.offsets[indices + 1] - starts
         offsets = offsets_of(lengths)
         rows = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
-        return Examples(self.tokens[rows], self.token_types[rows], offsets, self.labels[indices])
+        return Examples(self.tokens[rows], self.token_types[rows], offsets, self.labels[indices], self.features)
+
+    def with_features(self, features: NDArray[np.float32]) -> "Examples":
+        return replace(self, features=features)
 
     def fingerprint(self) -> str:
         """Changes when any example does. It is computed from private data, so it stays with the client."""

@@ -14,6 +14,7 @@ from flip.engine.allocator import keep_freed_memory
 from flip.engine.collectors import ClippedSum, PlainSum
 from flip.engine.encoder import PackedEncoder
 from flip.engine.examples import Examples
+from flip.engine.features import with_cached_features
 from flip.engine.packing import PackedBatch, micro_batches
 from flip.engine.parameters import FlatParameters
 from flip.engine.tape import Collector, Tape
@@ -27,6 +28,9 @@ DEFAULT_TOKEN_BUDGET = 2048
 class Learner(Protocol):
     parameters: FlatParameters
     kernels: Kernels
+
+    def prepare(self, examples: Examples) -> Examples:
+        """The same examples, with whatever work is done that need not be repeated on every step."""
 
     def add_clipped_gradients(self, batch: Examples, *, clip_norm: float) -> None:
         """Add a term for each example to the gradient: of norm at most `clip_norm`, and from that example alone."""
@@ -47,6 +51,10 @@ class BackpropLearner:
         self.token_budget = token_budget or DEFAULT_TOKEN_BUDGET
         self._device = device
         keep_freed_memory()
+
+    def prepare(self, examples: Examples) -> Examples:
+        with _full_precision(self._device):
+            return with_cached_features(self.encoder, examples, self.token_budget)
 
     def add_clipped_gradients(self, batch: Examples, *, clip_norm: float) -> None:
         with _full_precision(self._device):

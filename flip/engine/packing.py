@@ -69,3 +69,5 @@ class PackedBatch:
         self.tokens = torch.as_tensor(examples.tokens, dtype=torch.int64, device=device)
         self.token_types = torch.as_tensor(examples.token_types, dtype=torch.int64, device=device)
         self.labels = torch.as_tensor(examples.labels, device=device)
+        table = examples.features
+        self.features = None if table is None else torch.as_tensor(table[examples.tokens], device=device)

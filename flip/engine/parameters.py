@@ -14,32 +14,45 @@ class Slot:
     """A tensor and the place where its gradient is summed, both views of the flat buffers."""
 
     value: Tensor
-    grad: Tensor
+    summed: Tensor | None  # None if the tensor is frozen
+
+    @property
+    def trained(self) -> bool:
+        return self.summed is not None
+
+    @property
+    def grad(self) -> Tensor:
+        if self.summed is None:
+            raise ValueError("a frozen tensor has no gradient")
+        return self.summed
 
 
 class FlatParameters:
-    """Moves a model's tensors into the flat buffer, in the order given; the model goes on using them there."""
+    """Moves a model's tensors into flat buffers, in the order given; the model goes on using them there.
+
+    Those that require a gradient are trained. The others lie in a buffer of their own, and never travel.
+    """
 
     def __init__(self, model: nn.Module, order: Sequence[Tensor], device: torch.device) -> None:
         _check_each_is_used_once(model, order)
-        self.values = torch.empty(sum(map(torch.numel, order)), dtype=order[0].dtype, device=device)
+        names = [name for name, tensor in model.named_parameters() if tensor.requires_grad]
+        trained, frozen = ([each for each in order if each.requires_grad == wanted] for wanted in (True, False))
+        self.values, self._frozen = (_gather(group, order[0].dtype, device) for group in (trained, frozen))
         self.gradient = torch.zeros_like(self.values)
-        for parameter, home in zip(order, self.values.split(list(map(torch.numel, order))), strict=True):
-            # Autograd must never form a weight gradient, which would be unclipped.
-            parameter.requires_grad_(False)
-            parameter.data = home.view_as(parameter).copy_(parameter)
         model.to(device)
-        self.named: dict[str, Tensor] = {name: tensor.data for name, tensor in model.named_parameters()}
+        self.named: dict[str, Tensor] = {name: model.get_parameter(name).data for name in names}
 
     def slot(self, *neighbours: Tensor) -> Slot:
-        """One tensor, or several that are next to each other in the buffer, stacked along their first axis."""
+        """One tensor, or several that are next to each other in a buffer, stacked along their first axis."""
+        trained = neighbours[0].untyped_storage().data_ptr() == self.values.data_ptr()
+        buffer = self.values if trained else self._frozen
         start = stop = int(neighbours[0].storage_offset())
         for tensor in neighbours:
-            if tensor.data_ptr() != self.values[stop:].data_ptr():
+            if tensor.data_ptr() != buffer[stop:].data_ptr():
                 raise ValueError("only neighbours in the flat buffer can share a slot")
             stop += tensor.numel()
         shape = (-1, *neighbours[0].shape[1:])
-        return Slot(self.values[start:stop].view(shape), self.gradient[start:stop].view(shape))
+        return Slot(buffer[start:stop].view(shape), self.gradient[start:stop].view(shape) if trained else None)
 
     def load(self, weights: Mapping[str, Tensor]) -> None:
         if shapes_of(weights) != shapes_of(self.named):
@@ -55,12 +68,24 @@ def shapes_of(tensors: Mapping[str, Tensor]) -> dict[str, torch.Size]:
     return {name: tensor.shape for name, tensor in tensors.items()}
 
 
+def _gather(parameters: Sequence[Tensor], dtype: torch.dtype, device: torch.device) -> Tensor:
+    sizes = list(map(torch.numel, parameters))
+    buffer = torch.empty(sum(sizes), dtype=dtype, device=device)
+    for parameter, home in zip(parameters, buffer.split(sizes), strict=True):
+        # Autograd must never form a weight gradient, which would be unclipped.
+        parameter.requires_grad_(False)
+        parameter.data = home.view_as(parameter).copy_(parameter)
+    return buffer
+
+
 def _check_each_is_used_once(model: nn.Module, order: Sequence[Tensor]) -> None:
-    """A tensor outside the norm rules, or in two of them, would escape the clip norm."""
+    """A trained tensor outside the norm rules, or in two of them, would escape the clip norm."""
     covered = set(map(id, order))
     seen: dict[int, str] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
-        if id(parameter) not in covered:
+        if parameter.requires_grad and id(parameter) not in covered:
             raise InputError(f"model has a tensor with no per-example norm rule, {name}: choose another model")
         if (first := seen.setdefault(id(parameter), name)) != name:
             raise InputError(f"model ties {name} to {first}, which flip cannot clip: choose another model")
+    if not any(parameter.requires_grad for parameter in order):
+        raise ValueError("the model has no tensor to train")

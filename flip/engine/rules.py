@@ -34,13 +34,18 @@ class ExampleGradients(Protocol):
 
 @dataclass(frozen=True)
 class Linear:
+    """If its weight is trained, so is its bias."""
+
     weight: Slot
-    bias: Slot
+    bias: Slot | None
 
 
 @dataclass(frozen=True)
 class LayerNorm:
-    weight_and_bias: Slot
+    """If its weight is trained, so is its bias."""
+
+    weight: Slot
+    bias: Slot
     stabiliser: float
 
 
@@ -87,7 +92,7 @@ class FactoredGradients:
 
     def add_squared_norms(self, totals: Tensor) -> None:
         offsets = self.rows.offsets[: self.count + 1]
-        norms, ceilings = self.kernels.gram_norms(self.inputs, self.output_grads, offsets)
+        norms, ceilings = self.kernels.gram_norms(self.inputs, self.output_grads, offsets, self.layer.bias is not None)
         cancelled = norms < CANCELLATION_LIMIT * ceilings
         norms.add_(ceilings, alpha=GRAM_ROUNDING * torch.finfo(self.inputs.dtype).eps)
         for example in cancelled.nonzero().flatten().tolist():
@@ -97,12 +102,14 @@ class FactoredGradients:
     def _exact_squared_norm(self, example: int) -> Tensor:
         own = slice(*self.rows.starts[example : example + 2])
         inputs, output_grads = self.inputs[own].double(), self.output_grads[own].double()
-        return (output_grads.T @ inputs).square().sum() + output_grads.sum(0).square().sum()
+        of_weight = (output_grads.T @ inputs).square().sum()
+        return of_weight + output_grads.sum(0).square().sum() if self.layer.bias else of_weight
 
     def accumulate(self, factors: Tensor) -> None:
         inputs, output_grads = self.inputs, self.output_grads
         row_factors = factors[self.rows.owners[: len(inputs)]]
-        self.layer.bias.grad.addmv_(output_grads.T, row_factors)
+        if self.layer.bias:
+            self.layer.bias.grad.addmv_(output_grads.T, row_factors)
         if inputs.shape[1] < output_grads.shape[1]:
             inputs = inputs * row_factors[:, None]
         else:
@@ -139,6 +146,12 @@ def add_embedding_rows(layer: Embedding, ids: Tensor, row_grads: Tensor) -> None
         layer.table.grad[layer.padding_id] = 0
 
 
+def bias_gradients(bias: Slot, output_grads: Tensor, rows: Rows) -> ExampleGradients:
+    """For a layer whose weight is frozen."""
+    sums = output_grads.new_zeros(len(rows), output_grads.shape[1]).index_add_(0, rows.owners, output_grads)
+    return FormedGradients(bias, sums)
+
+
 def linear_gradients(
     layer: Linear, inputs: Tensor, output_grads: Tensor, rows: Rows, kernels: Kernels
 ) -> list[ExampleGradients]:
@@ -155,6 +168,7 @@ def linear_gradients(
             long.split_runs(inputs[split:]), long.split_runs(output_grads[split:]), strict=True
         ):
             gradients.append(FormedGradients(layer.weight, run_grads.mT @ run_inputs, first))
-            gradients.append(FormedGradients(layer.bias, run_grads.sum(1), first))
+            if layer.bias:
+                gradients.append(FormedGradients(layer.bias, run_grads.sum(1), first))
             first += len(run_inputs)
     return gradients

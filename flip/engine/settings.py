@@ -14,6 +14,7 @@ class OptimizerSettings:
     learning_rate: float
     momentum: float  # for Adam, the decay of its first moment
     weight_decay: float  # decoupled, as in AdamW
+    keep_moments: bool = False  # from one round to the next
 
 
 def default_learning_rate(name: OptimizerName, *, width: int, private: bool) -> float:

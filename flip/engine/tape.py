@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from flip.engine.packing import Rows
+from flip.engine.parameters import Slot
 from flip.engine.rules import Embedding, LayerNorm, Linear
 
 
@@ -20,6 +21,9 @@ class Collector(Protocol):
     def layer_norm(self, layer: LayerNorm, rows: Rows, output_grads: Tensor, *statistics: Tensor) -> None:
         """`statistics` are the inputs, their means and their inverse deviations."""
 
+    def bias(self, bias: Slot, rows: Rows, output_grads: Tensor) -> None:
+        """The trained bias of a layer whose weight is frozen."""
+
 
 class Tape:
     """An architecture touches its weights only through a tape. With no collector it only computes."""
@@ -28,23 +32,28 @@ class Tape:
         self._collector = collector
 
     def linear(self, layer: Linear, inputs: Tensor, rows: Rows) -> Tensor:
-        outputs = functional.linear(inputs, layer.weight.value, layer.bias.value)
-        if self._collector is None:
-            return outputs
+        outputs = functional.linear(inputs, layer.weight.value, layer.bias.value if layer.bias else None)
+        if self._collector is None or not layer.weight.trained:
+            return self._watch_bias(layer.bias, outputs, rows)
         return _watch(outputs, partial(self._collector.linear, layer, rows), inputs)
 
     def embedding(self, layer: Embedding, ids: Tensor, rows: Rows) -> Tensor:
         outputs = functional.embedding(ids, layer.table.value)
-        if self._collector is None:
+        if self._collector is None or not layer.table.trained:
             return outputs
         return _watch(outputs, partial(self._collector.embedding, layer, rows), ids)
 
     def layer_norm(self, layer: LayerNorm, inputs: Tensor, rows: Rows) -> Tensor:
-        weight, bias = layer.weight_and_bias.value.chunk(2)
+        weight, bias = layer.weight.value, layer.bias.value
         outputs, *statistics = torch.native_layer_norm(inputs, weight.shape, weight, bias, layer.stabiliser)
-        if self._collector is None:
-            return outputs
+        if self._collector is None or not layer.weight.trained:
+            return self._watch_bias(layer.bias, outputs, rows)
         return _watch(outputs, partial(self._collector.layer_norm, layer, rows), inputs, *statistics)
+
+    def _watch_bias(self, bias: Slot | None, outputs: Tensor, rows: Rows) -> Tensor:
+        if self._collector is None or bias is None or not bias.trained:
+            return outputs
+        return _watch(outputs, partial(self._collector.bias, bias, rows))
 
 
 # Makes the backward pass reach layers whose inputs need no gradient, such as embeddings.

@@ -4,7 +4,7 @@ import secrets
 
 from flip.engine.examples import Examples
 from flip.engine.learner import Learner
-from flip.engine.optimizer import Optimizer
+from flip.engine.optimizer import Optimizer, State
 from flip.engine.sampling import draw_baseline_batch, draw_private_batch
 from flip.engine.settings import OptimizerSettings
 from flip.errors import RunError
@@ -13,18 +13,29 @@ from flip.mechanism import Plan, PrivacyPlan
 
 
 class Trainer:
-    """Takes the steps of a plan, from `steps_taken` on, with a fresh optimiser."""
+    """Takes the steps of a plan, from `steps_taken` on and from the `state` that the last trainer left."""
 
     def __init__(
-        self, learner: Learner, examples: Examples, plan: Plan, settings: OptimizerSettings, *, steps_taken: int
+        self,
+        learner: Learner,
+        examples: Examples,
+        plan: Plan,
+        settings: OptimizerSettings,
+        *,
+        steps_taken: int,
+        state: State | None = None,
     ) -> None:
         if len(examples) != plan.examples:
             raise ValueError(f"the plan is for {plan.examples} examples, not {len(examples)}")
         self.steps_taken = steps_taken
         self._learner = learner
-        self._examples = examples
+        self._examples = learner.prepare(examples)
         self._plan = plan
-        self._optimizer = Optimizer(learner.parameters, settings, learner.kernels)
+        self._optimizer = Optimizer(learner.parameters, settings, learner.kernels, state)
+
+    def state(self) -> State:
+        """Secret. It must be saved together with the update that it goes with."""
+        return self._optimizer.state()
 
     def step(self) -> None:
         """One subsampled Gaussian mechanism (Abadi et al. 2016), whatever the draw holds, even nothing.

@@ -32,7 +32,12 @@ class LocalFederation:
         config = preview.config
         self._checkpoint = checkpoint = Checkpoint(preview.planned.model, config.max_length)
         self._model = GlobalModel(
-            checkpoint, preview.task, seed=config.seed, device=preview.device, token_budget=config.token_budget
+            checkpoint,
+            preview.task,
+            config.recipe(),
+            seed=config.seed,
+            device=preview.device,
+            token_budget=config.token_budget,
         )
         usual_momentum = 0.9 if config.optimizer == "adam" else 0.0
         self._optimizer = OptimizerSettings(

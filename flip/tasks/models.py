@@ -85,7 +85,7 @@ class Checkpoint:
             raise InputError(f"model {self._name!r} has no weights that fit {lost[0]}: choose a whole checkpoint")
         return model.eval()
 
-    def export(self, model: Any, weights: dict[str, torch.Tensor], folder: Path) -> None:
+    def save(self, model: Any, weights: dict[str, torch.Tensor], folder: Path) -> None:
         """Write a folder that stock transformers loads, and that truncates text as training did."""
         self._tokenizer.model_max_length = self._max_length
         with _quietly():

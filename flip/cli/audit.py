@@ -1,0 +1,7 @@
+"""`flip audit`."""
+
+import typer
+
+
+def register(app: typer.Typer) -> None:
+    pass

@@ -1,0 +1,7 @@
+"""`flip deploy`."""
+
+import typer
+
+
+def register(app: typer.Typer) -> None:
+    pass

@@ -1,0 +1,7 @@
+"""`flip doctor`."""
+
+import typer
+
+
+def register(app: typer.Typer) -> None:
+    pass

@@ -1,0 +1,7 @@
+"""`flip plan`."""
+
+import typer
+
+
+def register(app: typer.Typer) -> None:
+    pass

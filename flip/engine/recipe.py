@@ -1,0 +1,42 @@
+"""What is trained and how. All of it is public, and none of it can weaken the guarantee."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Literal
+
+from flip.errors import InputError
+
+TrainMode = Literal["full", "lora", "bias", "head"]
+Head = Literal["classifier", "mean"]
+LearnerName = Literal["backprop", "forward"]
+Clipping = Literal["global", "per-layer"]
+Precision = Literal["fp32", "bf16"]
+
+DEFAULT_LORA_RANK = 8
+DEFAULT_REPEATS = 8
+MAX_LORA_RANK = 256
+MAX_REPEATS = 100_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    train: TrainMode = "full"
+    head: Head = "classifier"
+    layers: int | None = None  # how many blocks are trained, from the top; None is all, with the embeddings
+    lora_rank: int = DEFAULT_LORA_RANK
+    learner: LearnerName = "backprop"
+    repeats: int = DEFAULT_REPEATS  # of the forward learner's perturbations
+    clipping: Clipping = "global"
+    precision: Precision = "fp32"
+    # The mean of the head's input over public text. A part that all examples share would use up the clip norm.
+    centre: tuple[float, ...] = field(default=(), repr=False)
+
+    def __post_init__(self) -> None:
+        if self.layers is not None and self.layers < 1:
+            raise InputError(f"layers is {self.layers}: it must be at least 1; train 'head' trains none")
+        if not 1 <= self.lora_rank <= MAX_LORA_RANK:
+            raise InputError(f"lora_rank is {self.lora_rank}: it must be from 1 to {MAX_LORA_RANK}")
+        if not 1 <= self.repeats <= MAX_REPEATS:
+            raise InputError(f"repeats is {self.repeats}: it must be from 1 to {MAX_REPEATS:,}")
+        if not all(map(math.isfinite, self.centre)):
+            raise InputError("the model's outputs on the evaluation set are not finite: choose another model")

@@ -1,0 +1,63 @@
+"""The one place where a checkpoint and a recipe become a model and its learner."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flip.engine.adaptation import adapt
+from flip.engine.examples import Examples
+from flip.engine.learner import BackpropLearner
+from flip.engine.packing import PackedBatch, micro_batches
+from flip.engine.recipe import Recipe
+from flip.engine.tape import Tape
+from flip.errors import InputError
+from flip.tasks.export import export
+from flip.tasks.models import Checkpoint
+
+
+@dataclass
+class Assembly:
+    checkpoint: Checkpoint
+    recipe: Recipe
+    model: Any
+    learner: BackpropLearner
+
+    def centre_on(self, public: Examples) -> None:
+        """Centre the head's input on public text, whose labels are not read. The recipe then holds the centre."""
+        encoder, device = self.learner.encoder, self.learner.parameters.values.device
+        with torch.no_grad():
+            inputs = [
+                encoder.head_inputs(PackedBatch(public.select(indices), device), Tape())
+                for indices in micro_batches(public, self.learner.token_budget)
+            ]
+        self.recipe = replace(self.recipe, centre=tuple(encoder.centre.copy_(torch.cat(inputs).mean(0)).tolist()))
+
+    def export(self, weights: Mapping[str, Tensor], folder: Path) -> None:
+        self.learner.parameters.load(weights)
+        export(self.checkpoint, self.model, self.recipe, folder)
+
+
+def assemble(
+    checkpoint: Checkpoint,
+    label_names: tuple[str, ...],
+    recipe: Recipe,
+    *,
+    seed: int,
+    device: torch.device,
+    token_budget: int | None,
+) -> Assembly:
+    """The seed fixes the new weights. Those that matter are all trained, so a client needs no seed of the server's."""
+    model = checkpoint.classifier(label_names, seed)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        adapt(model, recipe)
+    learner = BackpropLearner(model, device, token_budget)
+    if recipe.centre:
+        if len(recipe.centre) != checkpoint.width:
+            raise InputError(f"the centre has {len(recipe.centre)} values for a model of width {checkpoint.width}")
+        learner.encoder.centre.copy_(torch.tensor(recipe.centre))
+    return Assembly(checkpoint, recipe, model, learner)
