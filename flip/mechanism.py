@@ -1,17 +1,27 @@
 """The values that the sampler, the noise and the accountant all read, so that they cannot disagree."""
 
 import math
+from array import array
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import ClassVar, Literal, Self, get_args
 
 from flip.errors import InputError
 
 Accountant = Literal["pld", "rdp", "fsrdp"]
-Adjacency = Literal["add-remove", "replace-one"]
-Sampler = Literal["poisson", "fixed"]
+Adjacency = Literal["add-remove", "replace-one", "zero-out"]
+Sampler = Literal["poisson", "fixed", "cyclic", "epochs"]
+NoiseName = Literal["independent", "bsr", "bisr"]
 
 MAX_STEPS = 1_000_000
 MAX_EXAMPLES = 1_000_000_000
+MAX_BANDS = 1024  # a step's noise, and its accounting, take time in proportion
+
+ADJACENCIES_OF: dict[Sampler, tuple[Adjacency, ...]] = {
+    "poisson": ("add-remove", "replace-one"),
+    "fixed": ("add-remove", "replace-one"),
+    "cyclic": ("add-remove",),
+    "epochs": ("add-remove", "replace-one", "zero-out"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,42 +35,138 @@ class Budget:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Poisson:
-    """Each step takes every example independently, with probability batch_size / examples."""
+class _Independent:
+    """DP-SGD: every step draws its batch and its noise afresh."""
 
     accountant: Accountant
     adjacency: Adjacency
-    sampler: Literal["poisson"] = "poisson"
-
-    def __post_init__(self) -> None:
-        _check_analysis(self.accountant, self.adjacency)
-        if self.accountant == "fsrdp":
-            raise InputError(
-                "accountant 'fsrdp' does not cover sampler 'poisson': use sampler 'fixed', or accountant 'pld' or 'rdp'"
-            )
+    noise: ClassVar[NoiseName] = "independent"
+    bands: ClassVar[int] = 1
 
 
 @dataclass(frozen=True, kw_only=True)
-class FixedSize:
+class Poisson(_Independent):
+    """Each step takes every example independently, with probability batch_size / examples."""
+
+    sampler: Literal["poisson"] = "poisson"
+
+    def __post_init__(self) -> None:
+        _check_analysis(self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FixedSize(_Independent):
     """Each step takes batch_size distinct examples, uniformly and afresh. Shuffled epochs are not this."""
 
-    accountant: Accountant
-    adjacency: Adjacency
     sampler: Literal["fixed"] = "fixed"
 
     def __post_init__(self) -> None:
-        _check_analysis(self.accountant, self.adjacency)
+        _check_analysis(self)
 
 
-Mechanism = Poisson | FixedSize
+@dataclass(frozen=True, kw_only=True)
+class Banded:
+    """Noise that later steps partly take back: C^-1 z, for a lower-triangular Toeplitz C and independent draws z.
+
+    `bsr` keeps `bands` diagonals of C (Kalinin and Lampert, arXiv 2405.13763), `bisr` as many of its inverse
+    (arXiv 2505.12128). Each example is put in one group for the whole run, and steps take the groups in turn:
+    `cyclic` has `bands` groups and draws a Poisson sample from each; `epochs` has a group for each batch of an epoch.
+
+    `momentum` and `weight_scale` only shape C. The guarantee is that of C, whichever optimiser then runs.
+    """
+
+    accountant: Accountant
+    adjacency: Adjacency
+    sampler: Literal["cyclic", "epochs"]
+    noise: Literal["bsr", "bisr"]
+    bands: int
+    momentum: float
+    weight_scale: float  # what weight decay leaves of the weights in a step
+
+    def __post_init__(self) -> None:
+        _check_choice("noise", self.noise, ("bsr", "bisr"))
+        _check_choice("sampler", self.sampler, ("cyclic", "epochs"))
+        _check_analysis(self)
+        if (self.noise, self.sampler) == ("bisr", "cyclic"):
+            raise InputError("sampler 'cyclic' does not cover noise 'bisr': use sampler 'epochs', or noise 'bsr'")
+        if not 1 <= self.bands <= MAX_BANDS:
+            raise InputError(f"bands is {self.bands}: it must be from 1 to {MAX_BANDS}")
+        if not 0 <= self.momentum < 1:
+            raise InputError(f"momentum is {self.momentum}: it must be at least 0 and below 1")
+        if not 0 <= self.weight_scale <= 1:
+            raise InputError(
+                f"learning_rate times weight_decay is {1 - self.weight_scale:g}: "
+                f"with noise {self.noise!r} it must be from 0 to 1"
+            )
+
+    @property
+    def coefficients(self) -> list[float]:
+        """The diagonals that are kept. In float32, so that the accountant reads the numbers that the noise uses."""
+        power = 0.5 if self.noise == "bsr" else -0.5
+        return array("f", workload_power(power, self.weight_scale, self.momentum, self.bands)).tolist()
+
+    def groups(self, schedule: "Schedule") -> int:
+        """An example can be drawn only once in this many steps."""
+        return self.bands if self.sampler == "cyclic" else -(-schedule.examples // schedule.batch_size)
 
 
-def choose_mechanism(*, accountant: Accountant, sampler: Sampler | None, adjacency: Adjacency) -> Mechanism:
-    """With no sampler given, the accountant picks its own."""
-    sampler = sampler or ("fixed" if accountant == "fsrdp" else "poisson")
+Mechanism = Poisson | FixedSize | Banded
+
+
+def choose_mechanism(
+    *,
+    accountant: Accountant,
+    sampler: Sampler | None,
+    adjacency: Adjacency,
+    noise: NoiseName = "independent",
+    bands: int | None = None,
+    momentum: float = 0.0,
+    weight_scale: float = 1.0,
+) -> Mechanism:
+    """With no sampler given, the other choices pick their own. Bands that are yet to be chosen count as one."""
+    _check_choice("noise", noise, get_args(NoiseName))
+    sampler = sampler or _usual_sampler(accountant, adjacency, noise)
     _check_choice("sampler", sampler, get_args(Sampler))
-    kind = Poisson if sampler == "poisson" else FixedSize
-    return kind(accountant=accountant, adjacency=adjacency)
+    if noise == "independent":
+        if sampler in ("cyclic", "epochs"):
+            raise InputError(f"sampler {sampler!r} is for correlated noise: set noise 'bsr', or leave the sampler out")
+        if bands not in (None, 1):
+            raise InputError(f"bands is {bands}, but noise is 'independent': set noise 'bsr', or leave bands out")
+        return (Poisson if sampler == "poisson" else FixedSize)(accountant=accountant, adjacency=adjacency)
+    if sampler not in ("cyclic", "epochs"):
+        raise InputError(
+            f"sampler {sampler!r} can draw an example twice in a row, which noise {noise!r} does not cover: "
+            "use sampler 'cyclic' or 'epochs', or leave it out"
+        )
+    return Banded(
+        accountant=accountant,
+        adjacency=adjacency,
+        sampler=sampler,
+        noise=noise,
+        bands=1 if bands is None else bands,
+        momentum=momentum,
+        weight_scale=weight_scale,
+    )
+
+
+def _usual_sampler(accountant: Accountant, adjacency: Adjacency, noise: NoiseName) -> Sampler:
+    if noise == "independent":
+        return "fixed" if accountant == "fsrdp" else "poisson"
+    return "cyclic" if (noise, adjacency) == ("bsr", "add-remove") else "epochs"
+
+
+def workload_power(power: float, weight_scale: float, momentum: float, count: int) -> list[float]:
+    """The first column of A^power, where the Toeplitz matrix A takes SGD's gradients to its iterates.
+
+    That is the series of ((1 - weight_scale x)(1 - momentum x))^-power. Its differential equation gives each term
+    from the two before it, so the closed form's convolution is not needed.
+    """
+    total, product = weight_scale + momentum, weight_scale * momentum
+    column, before, term = [], 0.0, 1.0
+    for j in range(count):
+        column.append(term)
+        before, term = term, (total * (j + power) * term - product * (j - 1 + 2 * power) * before) / (j + 1)
+    return column
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,10 +204,26 @@ class PrivacyPlan(Schedule):
         super().__post_init__()
         check_positive("clip_norm", self.clip_norm)
         check_positive("noise_multiplier", self.noise_multiplier)
+        if self.mechanism.sampler == "cyclic" and self.mechanism.bands * self.batch_size > self.examples:
+            raise InputError(
+                f"bands is {self.mechanism.bands}: sampler 'cyclic' needs a batch for each band, and {self.examples} "
+                f"examples make only {self.examples // self.batch_size}. Lower bands or batch_size"
+            )
+
+    @classmethod
+    def of(cls, schedule: Schedule, mechanism: Mechanism, *, clip_norm: float, noise_multiplier: float) -> Self:
+        return cls(
+            examples=schedule.examples,
+            batch_size=schedule.batch_size,
+            steps=schedule.steps,
+            mechanism=mechanism,
+            clip_norm=clip_norm,
+            noise_multiplier=noise_multiplier,
+        )
 
     @property
     def noise_std(self) -> float:
-        """The deviation of the noise on the sum of clipped gradients."""
+        """The deviation of a step's fresh draw, on the sum of clipped gradients."""
         return self.noise_multiplier * self.clip_norm
 
 
@@ -125,9 +247,17 @@ def check_delta(delta: float) -> None:
         raise InputError(f"delta is {delta}: it must lie between 0 and 1, well below 1 / examples")
 
 
-def _check_analysis(accountant: Accountant, adjacency: Adjacency) -> None:
+def _check_analysis(mechanism: Mechanism) -> None:
+    accountant, adjacency, sampler = mechanism.accountant, mechanism.adjacency, mechanism.sampler
     _check_choice("accountant", accountant, get_args(Accountant))
     _check_choice("adjacency", adjacency, get_args(Adjacency))
+    if accountant == "fsrdp" and sampler != "fixed":
+        remedy = "sampler 'fixed', or " * (sampler == "poisson") + "accountant 'pld' or 'rdp'"
+        raise InputError(f"accountant 'fsrdp' does not cover sampler {sampler!r}: use {remedy}")
+    if adjacency not in ADJACENCIES_OF[sampler]:
+        raise InputError(
+            f"adjacency is {adjacency!r}: sampler {sampler!r} is accounted under {' or '.join(ADJACENCIES_OF[sampler])}"
+        )
 
 
 def _check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:

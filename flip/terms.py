@@ -1,6 +1,7 @@
 """What the server asks of a client for a whole run, and what the client says that it has spent."""
 
 import math
+from dataclasses import asdict
 from fractions import Fraction
 from typing import Self
 
@@ -66,16 +67,16 @@ class Terms(Record):
         # As a decimal fraction, so that 1.1 epochs of 100 steps are 110 steps and not 111.
         return self.local_steps or math.ceil(Fraction(str(self.local_epochs)) * examples / self.batch_size)
 
-    def plan(self, examples: int) -> Plan:
+    def schedule(self, examples: int) -> Schedule:
         """For every round: being left out of some earns no amplification against the server that chooses."""
-        steps = self.rounds * self.steps_a_round(examples)
-        if isinstance(self.privacy, NoPrivacy):
-            return BaselinePlan(examples=examples, batch_size=self.batch_size, steps=steps, seed=self.privacy.seed)
+        return Schedule(examples=examples, batch_size=self.batch_size, steps=self.rounds * self.steps_a_round(examples))
+
+    def plan(self, examples: int) -> Plan:
+        schedule, privacy = self.schedule(examples), self.privacy
+        if isinstance(privacy, NoPrivacy):
+            return BaselinePlan(**asdict(schedule), seed=privacy.seed)
         return calibrate(
-            budget=self.privacy.budget,
-            mechanism=self.privacy.mechanism,
-            schedule=Schedule(examples=examples, batch_size=self.batch_size, steps=steps),
-            clip_norm=self.privacy.clip_norm,
+            budget=privacy.budget, mechanism=privacy.mechanism, schedule=schedule, clip_norm=privacy.clip_norm
         )
 
     def receipt(self, plan: Plan, *, client: int, round: int, steps: int) -> Receipt:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import replace
 from functools import cache, lru_cache
 
 from scipy.optimize import brentq
@@ -16,29 +16,32 @@ from flip.mechanism import Budget, Mechanism, PrivacyPlan, Schedule
 def calibrate(*, budget: Budget, mechanism: Mechanism, schedule: Schedule, clip_norm: float) -> PrivacyPlan:
     """A plan whose accountant has confirmed that all its steps together stay within the budget."""
 
-    def plan_with(noise_multiplier: float) -> PrivacyPlan:
-        return PrivacyPlan(
-            **asdict(schedule), mechanism=mechanism, clip_norm=clip_norm, noise_multiplier=noise_multiplier
-        )
-
-    @cache
-    def excess(noise_multiplier: float) -> float:
+    def excess(plan: PrivacyPlan) -> float:
         """Positive when over budget. On a logarithmic scale, where the curve is nearly straight."""
-        epsilon = epsilon_spent(plan_with(noise_multiplier), steps=schedule.steps, delta=budget.delta)
+        epsilon = epsilon_spent(plan, steps=schedule.steps, delta=budget.delta)
         if epsilon <= budget.epsilon:
             return math.log(max(epsilon / budget.epsilon, 1e-9))
         return min(100.0, math.log1p((epsilon - budget.epsilon) / budget.epsilon))
 
-    noise_multiplier = least_noise(excess)
-    if noise_multiplier is None:
-        floor = epsilon_spent(plan_with(MAX_NOISE_MULTIPLIER), steps=schedule.steps, delta=budget.delta)
+    plan = quietest_plan(excess, mechanism=mechanism, schedule=schedule, clip_norm=clip_norm)
+    if excess(plan) > 0:
+        floor = epsilon_spent(plan, steps=schedule.steps, delta=budget.delta)
         other = "take fewer steps" if mechanism.accountant == "pld" else "use accountant 'pld'"
         raise InputError(
             f"epsilon {budget.epsilon:g} is out of reach: at delta {budget.delta:g}, accountant "
             f"{mechanism.accountant!r} proves no less than about {floor:.3g} for {schedule.steps} steps, "
             f"even with a noise multiplier of {MAX_NOISE_MULTIPLIER:g}. Raise epsilon, or {other}"
         )
-    return plan_with(noise_multiplier)
+    return plan
+
+
+def quietest_plan(
+    excess: Callable[[PrivacyPlan], float], *, mechanism: Mechanism, schedule: Schedule, clip_norm: float
+) -> PrivacyPlan:
+    """The plan with the least noise that has no excess; if there is none, the one with the most noise."""
+    loudest = PrivacyPlan.of(schedule, mechanism, clip_norm=clip_norm, noise_multiplier=MAX_NOISE_MULTIPLIER)
+    least = least_noise(cache(lambda noise: excess(replace(loudest, noise_multiplier=noise))))
+    return replace(loudest, noise_multiplier=least or MAX_NOISE_MULTIPLIER)
 
 
 def least_noise(excess: Callable[[float], float]) -> float | None:

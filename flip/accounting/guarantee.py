@@ -1,11 +1,13 @@
 """What a plan guarantees. Every figure is an upper bound."""
 
+import math
 from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
+from numpy.typing import NDArray
 
-from flip.accounting import pld, renyi
+from flip.accounting import banded, gaussian, pld, renyi
 from flip.errors import InputError
 from flip.mechanism import PrivacyPlan, check_delta
 
@@ -21,17 +23,30 @@ def epsilon_spent(plan: PrivacyPlan, *, steps: int, delta: float) -> float:
     _check_noise(plan)
     if steps == 0:
         return 0.0
-    accountant = pld if plan.mechanism.accountant == "pld" else renyi
-    return float(accountant.epsilon(replace(plan, steps=steps), delta=delta))
+    independent = banded.as_independent(replace(plan, steps=steps))
+    if independent.noise_multiplier < MIN_NOISE_MULTIPLIER:
+        return math.inf
+    if plan.mechanism.accountant != "pld":
+        return renyi.epsilon(independent, delta=delta)
+    if plan.mechanism.sampler == "epochs":
+        return gaussian.epsilon(independent.noise_multiplier, delta=delta)
+    return pld.epsilon(independent, delta=delta)
+
+
+def privacy_profile(plan: PrivacyPlan, epsilons: NDArray[np.float64]) -> NDArray[np.float64]:
+    """The plan's delta at some epsilons, in ascending order. It is the mechanism's, whichever the accountant."""
+    _check_noise(plan)
+    independent = banded.as_independent(plan)
+    if independent.noise_multiplier < MIN_NOISE_MULTIPLIER:
+        return np.ones_like(epsilons)
+    if plan.mechanism.sampler == "epochs":
+        return gaussian.deltas(independent.noise_multiplier, epsilons)
+    return pld.deltas(independent, epsilons)
 
 
 def advantage(plan: PrivacyPlan) -> float:
-    """The most by which a membership attacker's true-positive rate can exceed its false-positive rate.
-
-    It is delta at epsilon 0, and belongs to the mechanism, whichever accountant chose the noise.
-    """
-    _check_noise(plan)
-    return float(pld.deltas(plan, np.zeros(1))[0])
+    """The most by which a membership attacker's true-positive rate can exceed its false-positive rate."""
+    return float(privacy_profile(plan, np.zeros(1))[0])
 
 
 def delta_warning(*, delta: float, examples: int) -> str | None:

@@ -1,16 +1,15 @@
 """What a membership attacker can achieve. The bounds are the mechanism's, whichever accountant chose its noise."""
 
 import math
-from dataclasses import asdict, dataclass
-from functools import cache, lru_cache
+from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import ndtr, ndtri
 
-from flip.accounting import pld
-from flip.accounting.calibration import least_noise
-from flip.accounting.guarantee import epsilon_spent
+from flip.accounting.calibration import quietest_plan
+from flip.accounting.guarantee import epsilon_spent, privacy_profile
 from flip.errors import InputError
 from flip.mechanism import Mechanism, PrivacyPlan, Schedule
 
@@ -53,13 +52,13 @@ def gaussian_fit(plan: PrivacyPlan) -> GaussianFit:
 def epsilon_for_detection(rate: float, *, mechanism: Mechanism, schedule: Schedule, delta: float) -> float:
     """The largest epsilon whose calibrated noise keeps detection at 1% false alarms within `rate`."""
 
-    def plan_with(noise_multiplier: float) -> PrivacyPlan:
-        return PrivacyPlan(**asdict(schedule), mechanism=mechanism, clip_norm=1, noise_multiplier=noise_multiplier)
+    def excess(plan: PrivacyPlan) -> float:
+        return math.log(detection_rate(plan) / rate)
 
-    noise = least_noise(cache(lambda candidate: math.log(detection_rate(plan_with(candidate)) / rate)))
-    if noise is None:
+    plan = quietest_plan(excess, mechanism=mechanism, schedule=schedule, clip_norm=1)
+    if excess(plan) > 0:
         raise InputError(f"the detection rate is {rate:.2%}: guessing achieves {FALSE_ALARMS:.0%}, so allow more")
-    return epsilon_spent(plan_with(noise), steps=schedule.steps, delta=delta)
+    return epsilon_spent(plan, steps=schedule.steps, delta=delta)
 
 
 def group_guarantee(*, epsilon: float, delta: float, examples: int) -> tuple[float, float] | None:
@@ -74,4 +73,4 @@ def group_guarantee(*, epsilon: float, delta: float, examples: int) -> tuple[flo
 
 @lru_cache(maxsize=256)
 def _profile(plan: PrivacyPlan) -> Rates:
-    return pld.deltas(plan, _EPSILONS)
+    return privacy_profile(plan, _EPSILONS)

@@ -7,7 +7,7 @@ from typing import get_args
 from flip.accounting.risk import detection_rate, epsilon_for_detection
 from flip.config import RunConfig
 from flip.errors import InputError
-from flip.mechanism import Accountant, PrivacyPlan, Schedule
+from flip.mechanism import Accountant, PrivacyPlan
 from flip.terms import Terms
 
 MOST_ROUNDS_SHOWN = 8
@@ -28,13 +28,9 @@ def worst_detection(config: RunConfig, sizes: list[int]) -> float:
 def epsilon_within(detection: float, config: RunConfig, sizes: list[int]) -> float:
     """The largest three-digit epsilon at which no client's detection rate is above `detection`."""
     terms = Terms.from_config(config, 1)
-    schedules = (
-        Schedule(examples=size, batch_size=terms.batch_size, steps=terms.rounds * terms.steps_a_round(size))
-        for size in set(sizes)
-    )
     epsilon = min(
         epsilon_for_detection(detection, mechanism=config.mechanism(), schedule=schedule, delta=config.delta)
-        for schedule in schedules
+        for schedule in map(terms.schedule, set(sizes))
     )
     return float(Context(prec=3, rounding=ROUND_FLOOR).create_decimal(epsilon))
 

@@ -7,7 +7,7 @@ import streamlit as st
 
 from flip.analysis import prose
 from flip.config import DEFAULT_BATCH_SIZE, DEFAULT_DELTA, DEFAULT_EPSILON, Partition, RunConfig, TaskName
-from flip.mechanism import Accountant, Adjacency
+from flip.mechanism import ADJACENCIES_OF, Accountant
 
 OWN_FILE = "own file"
 _TASK_NAMES = {"demo": "Demo (synthetic reviews)", OWN_FILE: "My own file"}
@@ -104,7 +104,7 @@ def _ask_privacy() -> tuple[dict[str, Any], float | None]:
     )
     sampler = RunConfig(accountant=accountant).mechanism().sampler
     st.caption(f"{prose.ACCOUNTANTS[accountant]} Its sampler is **{sampler}**. {prose.SAMPLERS[sampler]}")
-    adjacency = st.radio("Adjacency", get_args(Adjacency), horizontal=True, key="plan_adjacency")
+    adjacency = st.radio("Adjacency", ADJACENCIES_OF[sampler], horizontal=True, key="plan_adjacency")
     st.caption(f"Hides {prose.ADJACENCIES[adjacency]}.")
     return settings | {"accountant": accountant, "adjacency": adjacency}, detection
 
