@@ -7,9 +7,11 @@ from typing import Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from flip import wording
 from flip.accounting import calibrate, epsilon_spent
+from flip.accounting.error import NEARLY_AS_GOOD, relative_error
 from flip.config import RunConfig
-from flip.mechanism import BaselinePlan, Budget, Mechanism, Plan, PrivacyPlan, Schedule
+from flip.mechanism import BaselinePlan, Budget, Mechanism, NoiseName, Plan, PrivacyPlan, Schedule
 
 
 class Record(BaseModel):
@@ -39,6 +41,31 @@ class Receipt(Record):
     steps: int  # taken so far, over all rounds
     epsilon: float | None  # spent so far; None without privacy
     delta: float | None
+
+
+class Correlation(Record):
+    """What correlated noise is expected to gain and cost, for the client that weighs most in the average."""
+
+    noise: NoiseName
+    bands: int
+    relative_error: float  # in the weights, over that of independent noise at the same epsilon
+    buffer_bytes: int
+
+    @classmethod
+    def of(cls, plan: PrivacyPlan, budget: Budget, *, buffer_bytes: int) -> Self:
+        noise, bands, ratio = plan.mechanism.noise, plan.mechanism.bands, relative_error(plan, budget)
+        return cls(noise=noise, bands=bands, relative_error=ratio, buffer_bytes=buffer_bytes)
+
+    @property
+    def helps(self) -> bool:
+        return self.relative_error * NEARLY_AS_GOOD < 1
+
+    def sentence(self) -> str:
+        kind = f"{self.noise.upper()} with {self.bands} band{'s' * (self.bands > 1)}"
+        if self.buffer_bytes >= 1e6:
+            kind += f" ({wording.size(self.buffer_bytes)} of buffers a client)"
+        verdict = "" if self.helps else " Correlated noise would not help here."
+        return f"{kind} leaves {self.relative_error:.2f} times the expected error of independent noise.{verdict}"
 
 
 class Terms(Record):
