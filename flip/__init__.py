@@ -8,10 +8,11 @@ from flip.errors import InputError, RunError
 
 if TYPE_CHECKING:
     from flip.config import RunConfig
+    from flip.runtime.prediction import predict
     from flip.runtime.simulation import resume, simulate
     from flip.summary import Summary
 
-__all__ = ["InputError", "RunConfig", "RunError", "Summary", "resume", "simulate"]
+__all__ = ["InputError", "RunConfig", "RunError", "Summary", "predict", "resume", "simulate"]
 __version__ = "0.1.0"
 
 outbound.switch_off()
@@ -20,6 +21,7 @@ outbound.switch_off()
 _HOMES = {
     "RunConfig": "flip.config",
     "Summary": "flip.summary",
+    "predict": "flip.runtime.prediction",
     "resume": "flip.runtime.simulation",
     "simulate": "flip.runtime.simulation",
 }

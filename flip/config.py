@@ -13,7 +13,7 @@ import tomli_w
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from flip.engine.recipe import MAX_LORA_RANK, MAX_REPEATS, Clipping, Head, LearnerName, Precision, Recipe, TrainMode
-from flip.engine.settings import OptimizerName
+from flip.engine.settings import OptimizerName, OptimizerSettings, default_learning_rate
 from flip.errors import InputError
 from flip.mechanism import Accountant, Adjacency, Budget, Mechanism, Sampler, choose_mechanism
 
@@ -26,9 +26,11 @@ DEFAULT_DELTA = 1e-6
 DEFAULT_BATCH_SIZE = 256
 DEMO_MODEL = "google/bert_uncased_L-2_H-128_A-2"
 GLUE_MODEL = "google-bert/bert-base-uncased"
+DEVICE_PATTERN = r"^(auto|cpu|cuda(:\d+)?)$"
+FILE_JOINER = " + "
 
 _RIVALS = [("epsilon", "no_privacy"), ("local_epochs", "local_steps")]
-_FILE_SETTINGS = ["eval_data", "text_column", "pair_column", "label_column", "labels"]
+_FILE_SETTINGS = ["eval_data", "text_column", "pair_column", "label_column", "client_column", "labels"]
 
 
 class RunConfig(BaseModel):
@@ -38,11 +40,12 @@ class RunConfig(BaseModel):
 
     task: TaskName = "demo"
     glue_dir: Path | None = None
-    data: Path | None = None  # takes the place of task
+    data: Path | tuple[Path, ...] | None = None  # takes the place of task; several files are a client each
     eval_data: Path | None = None
     text_column: str | None = None
     pair_column: str | None = None
     label_column: str | None = None
+    client_column: str | None = None
     labels: tuple[str, ...] | None = None
     max_length: int = Field(128, ge=8)
     max_examples: int | None = Field(None, ge=1)
@@ -86,12 +89,15 @@ class RunConfig(BaseModel):
 
     out: Path | None = None
     seed: int = Field(0, ge=0, lt=2**63)
-    device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
+    device: str = Field("auto", pattern=DEVICE_PATTERN)
     token_budget: int | None = Field(None, ge=1)
     precision: Precision = "fp32"
     engine: Literal["local", "ray"] = "local"
     pause: bool = False
     dry_run: bool = False
+
+    deployment: Path | None = None  # the server's folder, for a run on sites; flip submit sets it
+    sites: tuple[str, ...] | None = None  # of a deployment, in the order of their client numbers
 
     def __init__(self, /, **settings: Any) -> None:
         try:
@@ -112,8 +118,9 @@ class RunConfig(BaseModel):
         return tomli_w.dumps(self._chosen())
 
     def to_command(self) -> str:
-        words = ["flip", "simulate"]
-        for name, value in self._chosen().items():
+        chosen = self._chosen()
+        words = ["flip", "submit", chosen.pop("deployment")] if self.deployment else ["flip", "simulate"]
+        for name, value in chosen.items():
             text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
             words += [f"--{name.replace('_', '-')}", *([] if value is True else [text])]
         return shlex.join(words)
@@ -130,6 +137,26 @@ class RunConfig(BaseModel):
     def _split_commas(cls, value: Any) -> Any:
         return value.split(",") if isinstance(value, str) and "," in value else value
 
+    @field_validator("sites", mode="before")
+    @classmethod
+    def _split_names(cls, value: Any) -> Any:
+        return value.split(",") if isinstance(value, str) else value
+
+    @field_validator("data", mode="before")
+    @classmethod
+    def _list_files(cls, value: Any) -> Any:
+        """Commas separate files, unless a file has them in its name."""
+        if not isinstance(value, str | Path | list | tuple):
+            return value
+        files = [
+            file
+            for given in ([value] if isinstance(value, str | Path) else value)
+            for file in ([given] if os.path.lexists(Path(str(given)).expanduser()) else str(given).split(","))
+        ]
+        if len(set(map(os.path.realpath, files))) < len(files):
+            raise InputError("data names one file twice, which would put its examples in two clients: name it once")
+        return files[0] if len(files) == 1 else files or None
+
     @field_validator("model", mode="before")
     @classmethod
     def _allow_a_path(cls, value: Any) -> Any:
@@ -140,13 +167,20 @@ class RunConfig(BaseModel):
         for one, other in _RIVALS:
             if getattr(self, one) and getattr(self, other):
                 raise InputError(f"{one} and {other} are both set: keep one of them")
-        if isinstance(self.epsilon, tuple) and len(self.epsilon) not in (1, self.clients):
+        awaits_count = self.data_names_clients and "clients" not in self.model_fields_set
+        if isinstance(self.epsilon, tuple) and len(self.epsilon) not in (1, self.clients) and not awaits_count:
             raise InputError(
                 f"epsilon has {len(self.epsilon)} values for {self.clients} clients: give one, or one for each"
             )
         if self.data and self.task != "demo":
             raise InputError(f"data and task {self.task!r} are both set: keep one of them")
-        if not self.data and (stray := [name for name in _FILE_SETTINGS if getattr(self, name)]):
+        if self.client_column and len(self.data_files) > 1:
+            raise InputError("client_column is set, but each of the data files is a client already: keep one of them")
+        if self.data_names_clients and self.partition != "iid":
+            raise InputError(f"partition is {self.partition!r}, but the data says who holds each row: leave it out")
+        if self.sites and not self.deployment:
+            raise InputError("sites names a deployment's sites: use flip submit")
+        if not (self.data or self.deployment) and (stray := [name for name in _FILE_SETTINGS if getattr(self, name)]):
             raise InputError(f"{stray[0]} describes a file of your own, but data is not set: give --data FILE")
         if self.layers and self.train == "head":
             raise InputError(f"layers is {self.layers}, but train 'head' trains no layer: keep one of them")
@@ -160,7 +194,18 @@ class RunConfig(BaseModel):
     @property
     def data_name(self) -> str:
         """Runs count as sharing data by this name: a fingerprint would say too much in a shareable folder."""
-        return os.path.realpath(self.data) if self.data else self.task
+        if self.deployment:
+            return f"the sites of {os.path.realpath(self.deployment)}"
+        return FILE_JOINER.join(sorted(map(os.path.realpath, self.data_files))) or self.task
+
+    @property
+    def data_files(self) -> tuple[Path, ...]:
+        return (self.data,) if isinstance(self.data, Path) else self.data or ()
+
+    @property
+    def data_names_clients(self) -> bool:
+        """Whether the files, and not a partition, decide how many clients there are and what each holds."""
+        return len(self.data_files) > 1 or self.client_column is not None
 
     @property
     def clients_a_round(self) -> int:
@@ -174,6 +219,17 @@ class RunConfig(BaseModel):
         if self.head == "auto":
             chosen["head"] = "classifier" if self.train == "full" else "mean"
         return Recipe(**chosen)
+
+    def optimizer_settings(self, *, width: int) -> OptimizerSettings:
+        """With defaults for a model of this width."""
+        usual_momentum = 0.9 if self.optimizer == "adam" else 0.0
+        return OptimizerSettings(
+            name=self.optimizer,
+            learning_rate=self.learning_rate
+            or default_learning_rate(self.optimizer, width=width, private=not self.no_privacy),
+            momentum=usual_momentum if self.momentum is None else self.momentum,
+            weight_decay=self.weight_decay,
+        )
 
     def budget(self, client: int) -> Budget:
         """The budget of one client of a private run. Clients count from 1."""

@@ -67,4 +67,5 @@ def test_a_wrong_file_is_named(tmp_path, text, message):
 
 
 def test_every_setting_is_a_flag():
-    assert set(inspect.signature(simulate).parameters) - {"file", "as_json"} == set(RunConfig.model_fields)
+    flags = set(inspect.signature(simulate).parameters) - {"file", "as_json"}
+    assert flags == set(RunConfig.model_fields) - {"deployment", "sites"}

@@ -18,6 +18,7 @@ def inspect(
     text_column: options.TextColumn = None,
     pair_column: options.PairColumn = None,
     label_column: options.LabelColumn = None,
+    client_column: Annotated[str | None, options.data(help="The column that names each row's client.")] = None,
     labels: options.Labels = None,
     as_json: options.Json = False,
 ) -> None:
@@ -30,6 +31,7 @@ def inspect(
             text_column=text_column,
             pair_column=pair_column,
             label_column=label_column,
+            client_column=client_column,
             labels=tuple(labels.split(",")) if labels else None,
         )
         reading = read_file(file.expanduser(), layout)
@@ -38,9 +40,11 @@ def inspect(
 
         by_number = Counter(reading.labels)
         counts = {name: by_number[number] for number, name in enumerate(reading.label_names)}
+        clients = {reading.client_names[number]: count for number, count in sorted(Counter(reading.clients).items())}
         outcome.result = {
             "examples": len(reading.labels),
             "labels": counts,
+            "clients": clients,
             "format": reading.format,
             "columns": {role: {"number": number, "name": name} for role, (number, name) in reading.columns.items()},
             "repeats": reading.repeats,
@@ -52,7 +56,9 @@ def inspect(
                 print(f"{role.capitalize() + ' column':14}{number}" + (f" ({name})" if name else ""))
             print(f"Examples      {len(reading.labels):,}")
             print(f"Repeats       {reading.repeats:,}")
-            print(f"Classes       {len(counts):,}")
-            for name, count in counts.items():
-                print(f"  {count:>10,}  {name}")
+            for title, group in (("Classes", counts), ("Clients", clients)):
+                if group:
+                    print(f"{title:14}{len(group):,}")
+                for name, count in group.items():
+                    print(f"  {count:>10,}  {name}")
             print("The guarantee is for one row: repeated rows, or several rows from one person, weaken it.")

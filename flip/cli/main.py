@@ -9,6 +9,7 @@ from flip.cli import audit, deploy, doctor, plan
 from flip.cli.account import account
 from flip.cli.dashboard import dashboard
 from flip.cli.inspect import inspect
+from flip.cli.predict import predict
 from flip.cli.report import report
 from flip.cli.simulate import resume, simulate
 
@@ -17,6 +18,7 @@ app.command(epilog="Example: flip simulate --task sst2 --clients 4 --epsilon 6 -
 app.command(epilog="Example: flip resume runs/first")(resume)
 app.command(epilog="Example: flip account --examples 16837 --batch-size 550 --steps 155 --epsilon 6")(account)
 app.command(epilog="Example: flip inspect reviews.csv --label-column sentiment")(inspect)
+app.command(epilog="Example: flip predict runs/first reviews.csv --out scored.xlsx")(predict)
 app.command(epilog="Example: flip report runs/first --out report.html")(report)
 app.command(epilog="Example: flip dashboard --port 8501")(dashboard)
 for commands in (plan, audit, doctor, deploy):

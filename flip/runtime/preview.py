@@ -1,14 +1,16 @@
 """All that is known of a run before a model is loaded: its data, its shards and each client's plan."""
 
 import logging
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from flip.accounting import delta_warning
-from flip.config import DEFAULT_BATCH_SIZE, DEFAULT_EPSILON, DEMO_MODEL, GLUE_MODEL, RunConfig
+from flip.config import DEFAULT_BATCH_SIZE, DEFAULT_EPSILON, DEMO_MODEL, DEVICE_PATTERN, GLUE_MODEL, RunConfig
 from flip.engine.examples import Indices
 from flip.errors import InputError
 from flip.kernels import load_kernels
@@ -35,10 +37,9 @@ class Preview:
 
 
 def preview(config: RunConfig, task: Task) -> Preview:
-    device = _device(config.device)
-    shards = partition(
-        task.train.labels, kind=config.partition, clients=config.clients, alpha=config.dirichlet_alpha, seed=config.seed
-    )
+    device = choose_device(config.device)
+    shards = shards_of(config, task)
+    config = config.replace(clients=len(shards))
     sizes = [len(shard) for shard in shards]
     model = config.model or (DEMO_MODEL if config.task == "demo" and not config.data else GLUE_MODEL)
     batch_size = config.batch_size or min(DEFAULT_BATCH_SIZE, *sizes)
@@ -78,6 +79,19 @@ def preview(config: RunConfig, task: Task) -> Preview:
     return Preview(config, task, shards, device, planned)
 
 
+def shards_of(config: RunConfig, task: Task) -> list[Indices]:
+    """Each client's rows of the training set."""
+    if (owners := task.train.owners) is None:
+        labels, alpha = task.train.labels, config.dirichlet_alpha
+        return partition(labels, kind=config.partition, clients=config.clients, alpha=alpha, seed=config.seed)
+    sizes = np.bincount(owners, minlength=len(config.data_files))
+    if "clients" in config.model_fields_set and config.clients != len(sizes):
+        raise InputError(f"clients is {config.clients}, but the data has {len(sizes)}: leave clients out")
+    if not sizes.all():
+        raise InputError(f"max_examples is {config.max_examples}, which leaves a client with none: raise it")
+    return np.split(np.argsort(owners, kind="stable"), sizes.cumsum()[:-1])
+
+
 def _planned_client(config: RunConfig, client: int, examples: int) -> ClientSummary:
     terms = Terms.from_config(config, client)
     plan = terms.plan(examples)
@@ -91,7 +105,9 @@ def _weaknesses(config: RunConfig, sizes: list[int]) -> Iterator[str]:
         yield "Dirichlet shards depend on the labels, so their sizes reveal something that epsilon does not cover"
 
 
-def _device(name: str) -> torch.device:
+def choose_device(name: str) -> torch.device:
+    if not re.fullmatch(DEVICE_PATTERN, name):
+        raise InputError(f"device is {name!r}: it should be auto, cpu, cuda or cuda:N")
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     device = torch.device(name)

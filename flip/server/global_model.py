@@ -51,4 +51,4 @@ class GlobalModel:
         return metrics, by_class
 
     def export(self, weights: Weights, folder: Path) -> None:
-        self._assembly.export(weights, folder)
+        self._assembly.export(weights, folder, pairs=len(self._task.evaluation[""].columns) > 1)

@@ -36,9 +36,9 @@ class Assembly:
             ]
         self.recipe = replace(self.recipe, centre=tuple(encoder.centre.copy_(torch.cat(inputs).mean(0)).tolist()))
 
-    def export(self, weights: Mapping[str, Tensor], folder: Path) -> None:
+    def export(self, weights: Mapping[str, Tensor], folder: Path, *, pairs: bool) -> None:
         self.learner.parameters.load(weights)
-        export(self.checkpoint, self.model, self.recipe, folder)
+        export(self.checkpoint, self.model, self.recipe, folder, pairs=pairs)
 
 
 def assemble(

@@ -7,21 +7,41 @@ unmerged for peft.
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, Self
 
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from flip.engine.architectures import architecture_of
-from flip.engine.recipe import Recipe
+from flip.engine.recipe import Head, Recipe
+from flip.errors import InputError
 from flip.tasks.models import Checkpoint
+from flip.terms import Record
 
 ENCODER_FOLDER = "encoder"
 HEAD_FILE = "head.safetensors"
 ADAPTER_FOLDER = "adapter"
+USAGE_FILE = "usage.json"
 
 
-def export(checkpoint: Checkpoint, model: Any, recipe: Recipe, folder: Path) -> None:
+class Usage(Record):
+    """What it takes to apply the model, beside its weights."""
+
+    format_version: Literal[1] = 1
+    head: Head
+    labels: tuple[str, ...]  # empty for a regression
+    pairs: bool
+    max_length: int
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        try:
+            return cls.model_validate_json((folder / USAGE_FILE).read_bytes())
+        except (OSError, ValueError):
+            raise InputError(f"{folder / USAGE_FILE} is damaged, or from a newer flip") from None
+
+
+def export(checkpoint: Checkpoint, model: Any, recipe: Recipe, folder: Path, *, pairs: bool) -> None:
     weights = _centre_folded_in(model, recipe)
     adapters = {name: weights.pop(name) for name in list(weights) if ".lora_" in name}
     merged = _merge(weights, adapters)
@@ -29,10 +49,12 @@ def export(checkpoint: Checkpoint, model: Any, recipe: Recipe, folder: Path) -> 
         checkpoint.save(model, merged, folder)
     else:
         checkpoint.save(model.base_model, _under(model.base_model_prefix, merged), folder / ENCODER_FOLDER)
-        labels = [model.config.id2label[number] for number in range(model.config.num_labels)]
-        save_file(_under("mean_head", weights), folder / HEAD_FILE, metadata={"labels": json.dumps(labels)})
+        save_file(_under("mean_head", weights), folder / HEAD_FILE)
     if adapters:
         _save_adapter(checkpoint, model, recipe, weights, adapters, folder / ADAPTER_FOLDER)
+    labels = () if model.config.problem_type == "regression" else tuple(model.config.id2label.values())
+    usage = Usage(head=recipe.head, labels=labels, pairs=pairs, max_length=checkpoint.max_length)
+    (folder / USAGE_FILE).write_text(usage.model_dump_json(indent=2), encoding="utf-8")
 
 
 def _centre_folded_in(model: Any, recipe: Recipe) -> dict[str, Tensor]:

@@ -14,10 +14,13 @@ from flip.tasks.task import Task
 
 def with_absolute_paths(config: RunConfig) -> RunConfig:
     """FLIP_GLUE_DIR becomes part of the configuration too, so that the run resumes from any directory and shell."""
-    paths: dict[str, Path | str | None] = {"data": config.data, "eval_data": config.eval_data}
+    paths: dict[str, Path | str | None] = {"eval_data": config.eval_data}
     if config.task != "demo":
         paths["glue_dir"] = config.glue_dir or os.environ.get("FLIP_GLUE_DIR")
-    return config.replace(**{name: Path(path).expanduser().absolute() for name, path in paths.items() if path})
+    changes: dict[str, object] = {name: Path(path).expanduser().absolute() for name, path in paths.items() if path}
+    if config.data:
+        changes["data"] = tuple(path.expanduser().absolute() for path in config.data_files)
+    return config.replace(**changes)
 
 
 def load_task(config: RunConfig) -> Task:
@@ -36,7 +39,8 @@ def _load_whole(config: RunConfig) -> Task:
             text_column=config.text_column,
             pair_column=config.pair_column,
             label_column=config.label_column,
+            client_column=config.client_column,
             labels=config.labels,
         )
-        return load_files(config.data, config.eval_data, layout)
+        return load_files(config.data_files, config.eval_data, layout)
     return load_demo() if config.task == "demo" else load_glue(config.task, config.glue_dir)

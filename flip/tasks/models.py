@@ -25,7 +25,7 @@ class Checkpoint:
 
     def __init__(self, name: str, max_length: int) -> None:
         self._name = name
-        self._max_length = max_length
+        self.max_length = max_length
         is_local = Path(name).expanduser().is_dir()
         self._folder = hub.model_folder(name, weights=True)
         self.reference = str(self._folder) if is_local else name
@@ -43,8 +43,8 @@ class Checkpoint:
         if not len(self._tokenizer.all_special_ids) < len(self._tokenizer) <= config.vocab_size:
             raise InputError(f"model {self._name!r} has no tokenizer that fits it: save its tokenizer beside it")
         reserved = config.pad_token_id + 1 if "roberta" in config.model_type else 0
-        if self._max_length > (limit := config.max_position_embeddings - reserved):
-            raise InputError(f"max_length is {self._max_length}: model {self._name!r} takes at most {limit} tokens")
+        if self.max_length > (limit := config.max_position_embeddings - reserved):
+            raise InputError(f"max_length is {self.max_length}: model {self._name!r} takes at most {limit} tokens")
 
     def tokenize(self, split: Split) -> Examples:
         """Each example's tokens depend on its own text alone."""
@@ -55,7 +55,7 @@ class Checkpoint:
             encoded = self._tokenizer(
                 *(column[start : start + _TOKENISED_AT_ONCE] for column in split.columns),
                 truncation=True,
-                max_length=self._max_length,
+                max_length=self.max_length,
                 return_attention_mask=False,
             )
             tokens += encoded["input_ids"]
@@ -87,7 +87,7 @@ class Checkpoint:
 
     def save(self, model: Any, weights: dict[str, torch.Tensor], folder: Path) -> None:
         """Write a folder that stock transformers loads, and that truncates text as training did."""
-        self._tokenizer.model_max_length = self._max_length
+        self._tokenizer.model_max_length = self.max_length
         with _quietly():
             model.save_pretrained(folder, state_dict=dict(weights))
             self._tokenizer.save_pretrained(folder)

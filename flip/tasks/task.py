@@ -1,6 +1,8 @@
 """A task's texts and labels, before tokenising."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -13,12 +15,23 @@ from flip.engine.examples import Indices
 class Split:
     columns: tuple[list[str], ...] = field(repr=False)  # one column of texts, or two for pairs
     labels: NDArray[Any] = field(repr=False)
+    owners: Indices | None = field(default=None, repr=False)  # each row's client, from 0, where the data says
+
+    @classmethod
+    def joined(cls, parts: Sequence["Split"], *, owned: bool = False) -> "Split":
+        """With `owned`, each part is one client's."""
+        return cls(
+            tuple(list(chain(*pieces)) for pieces in zip(*(part.columns for part in parts), strict=True)),
+            np.concatenate([part.labels for part in parts]),
+            np.repeat(np.arange(len(parts)), list(map(len, parts))) if owned else None,
+        )
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def select(self, indices: Indices) -> "Split":
-        return Split(tuple([column[i] for i in indices] for column in self.columns), self.labels[indices])
+        owners = None if self.owners is None else self.owners[indices]
+        return Split(tuple([column[i] for i in indices] for column in self.columns), self.labels[indices], owners)
 
     def at_most(self, count: int | None, seed: int) -> "Split":
         """A random subset, as files are often sorted."""

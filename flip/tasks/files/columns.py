@@ -13,6 +13,7 @@ _SAMPLED_ROWS = 2000
 class Columns:
     texts: tuple[int, ...]  # positions from 0: one, or two for pairs
     label: int
+    client: int | None
     notices: tuple[str, ...]
 
 
@@ -26,15 +27,11 @@ def find_columns(table: Table, layout: Layout) -> Columns:
     text = search.asked("text_column", layout.text_column)
     pair = search.asked("pair_column", layout.pair_column)
     label = search.asked("label_column", layout.label_column)
+    client = search.asked("client_column", layout.client_column)
 
     if label is None:
         label = search.named("label_column", clues.LABEL_NAMES)
-    if text is None and pair is None:
-        text, pair = search.named_pair()
-    if text is None:
-        text = search.named("text_column", clues.TEXT_NAMES)
-    if text is None:
-        text = search.text_by_content()
+    texts = search.texts(text, pair)
     notices = []
     if label is None:
         label = search.label_by_content()
@@ -44,17 +41,29 @@ def find_columns(table: Table, layout: Layout) -> Columns:
         notices += [
             f"column {table.describe(position)} holds text too and is not used. For pairs, give --pair-column"
             for position in search.free_text()
-            if pair is None
+            if len(texts) == 1
         ]
 
-    texts = (text,) if pair is None else (text, pair)
-    for position in (*texts, label):
-        if position in table.lists:
+    _check_plain(table, (*texts, label, client))
+    return Columns(texts, label, client, tuple(notices))
+
+
+def find_text_columns(table: Table, layout: Layout) -> tuple[int, ...]:
+    """In a file that needs no labels."""
+    search = _Search(table, layout)
+    text, pair = search.asked("text_column", layout.text_column), search.asked("pair_column", layout.pair_column)
+    texts = (0,) if len(table.rows[0].cells) == 1 else search.texts(text, pair)
+    _check_plain(table, texts)
+    return texts
+
+
+def _check_plain(table: Table, positions: tuple[int | None, ...]) -> None:
+    for position in positions:
+        if position is not None and position in table.lists:
             raise table.error(
                 table.lists[position],
                 f"column {table.describe(position)} holds a list or bytes. Give each example one text and one label",
             )
-    return Columns(texts, label, tuple(notices))
 
 
 class _Search:
@@ -94,14 +103,24 @@ class _Search:
                 return self._take(setting, sorted(found))
         return None
 
-    def named_pair(self) -> tuple[int | None, int | None]:
+    def texts(self, text: int | None, pair: int | None) -> tuple[int, ...]:
+        """Completes what the user has asked for."""
+        if text is None and pair is None:
+            text, pair = self._named_pair()
+        if text is None:
+            text = self.named("text_column", clues.TEXT_NAMES)
+        if text is None:
+            text = self._text_by_content()
+        return (text,) if pair is None else (text, pair)
+
+    def _named_pair(self) -> tuple[int | None, int | None]:
         left = {self._keys[position] for position in self._left}
         found = [pair for pair in clues.PAIR_NAMES if left.issuperset(pair)]
         if len(found) != 1 or ("text" in left and "text" not in found[0]):
             return None, None
         return self.named("text_column", [{found[0][0]}]), self.named("pair_column", [{found[0][1]}])
 
-    def text_by_content(self) -> int:
+    def _text_by_content(self) -> int:
         left = [position for position in self._unidentifying() if not clues.holds_numbers(self._sample(position))]
         found = (
             self.free_text()

@@ -52,6 +52,7 @@ def read_delimited(path: Path, text: str) -> Table:
         unit="line",
         rows=rows,
         separator=separator,
+        lines=lines,
         notices=(f"stray quotes were kept as text, first on line {strays[0]}",) if strays else (),
     )
 

@@ -33,7 +33,7 @@ def read_classes(table: Table, position: int, declared: tuple[str, ...] | None) 
         names = _declared_names(declared)
     else:
         _check_classes(table, position, keys)
-        names = _found_names(spellings)
+        names = sorted_names(spellings)
         notices += _doubts(table, keys)
     numbers = {name.casefold(): number for number, name in enumerate(names)}
     if unknown := [row.number for row, key in zip(table.rows, keys, strict=True) if key not in numbers]:
@@ -54,7 +54,7 @@ def _declared_names(declared: tuple[str, ...]) -> tuple[str, ...]:
     return names
 
 
-def _found_names(spellings: list[str]) -> tuple[str, ...]:
+def sorted_names(spellings: list[str]) -> tuple[str, ...]:
     """Each class in its commonest spelling. Sorted, so that the order of the rows leaves no trace."""
     counts = Counter(spellings)
     names = {spelling.casefold(): spelling for spelling in sorted(counts, key=lambda each: (counts[each], each))}

@@ -5,11 +5,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from flip.errors import InputError
+from flip.tasks.files import clues
 from flip.tasks.files.columns import find_columns
 from flip.tasks.files.decoding import WINDOWS, decode
 from flip.tasks.files.delimited import read_delimited
 from flip.tasks.files.header import separate_header
-from flip.tasks.files.labels import read_classes
+from flip.tasks.files.labels import read_classes, sorted_names
 from flip.tasks.files.records import read_json, read_parquet
 from flip.tasks.files.table import Layout, Table
 from flip.tasks.files.workbook import read_workbook
@@ -29,13 +30,15 @@ class Reading:
     texts: tuple[list[str], ...] = field(repr=False)  # one column, or two for pairs
     labels: list[int] = field(repr=False)
     label_names: tuple[str, ...]
-    columns: dict[str, tuple[int, str | None]]  # for text, pair and label: the number from 1, and the name
+    clients: list[int] = field(repr=False)  # each row's, from 0, if a column names them
+    client_names: tuple[str, ...] = field(repr=False)
+    columns: dict[str, tuple[int, str | None]]  # for text, pair, label and client: the number from 1, and the name
     repeats: int  # rows whose text an earlier row has too
     notices: tuple[str, ...]  # for the terminal only, like repeats: both are computed from private rows
 
 
 def read_file(path: Path, layout: Layout) -> Reading:
-    table = _read_table(path)
+    table = read_table(path)
     if table.rows and not table.names:
         table = separate_header(table, layout)
     if not table.rows:
@@ -43,7 +46,7 @@ def read_file(path: Path, layout: Layout) -> Reading:
     columns = find_columns(table, layout)
     texts = tuple(map(table.column, columns.texts))
     for position in columns.texts:
-        _check_texts(table, position)
+        check_texts(table, position)
     classes = read_classes(table, columns.label, layout.labels)
 
     notices = [*table.notices, *columns.notices, *classes.notices]
@@ -53,18 +56,40 @@ def read_file(path: Path, layout: Layout) -> Reading:
             "the guarantee for that text"
         )
     roles = dict(zip(("text", "pair"), columns.texts, strict=False)) | {"label": columns.label}
+    clients: list[int] = []
+    client_names: tuple[str, ...] = ()
+    if columns.client is not None:
+        roles["client"] = columns.client
+        clients, client_names = _read_clients(table, columns.client)
+        shown = ", ".join(f"{number} is {name!r}" for number, name in enumerate(client_names[:20], 1))
+        notices.append(f"of its {len(client_names)} clients, {shown}")
     return Reading(
         format=table.format,
         texts=texts,
         labels=classes.of_rows,
         label_names=classes.names,
+        clients=clients,
+        client_names=client_names,
         columns={role: (at + 1, table.names[at] or None if table.names else None) for role, at in roles.items()},
         repeats=repeats,
         notices=tuple(notices),
     )
 
 
-def _read_table(path: Path) -> Table:
+def _read_clients(table: Table, position: int) -> tuple[list[int], tuple[str, ...]]:
+    """Names that differ only in case or spaces are one client, as labels are one class."""
+    spellings = [clues.label_spelling(cell) for cell in table.column(position)]
+    if empty := [row.number for row, spelling in zip(table.rows, spellings, strict=True) if not spelling]:
+        raise InputError(
+            f"{table.path}, {table.places(empty)}: no client in column {table.describe(position)}. "
+            "Fill it in or remove the row"
+        )
+    names = sorted_names(spellings)
+    numbers = {name.casefold(): number for number, name in enumerate(names)}
+    return [numbers[spelling.casefold()] for spelling in spellings], names
+
+
+def read_table(path: Path) -> Table:
     """The first bytes say more than the name does: Excel calls its tab-separated UTF-16 .txt, and others .xls."""
     try:
         content = path.read_bytes()
@@ -86,7 +111,7 @@ def _read_table(path: Path) -> Table:
     return replace(table, format=f"{table.format}, {encoding}", notices=(*guessed, *table.notices))
 
 
-def _check_texts(table: Table, position: int) -> None:
+def check_texts(table: Table, position: int) -> None:
     if empty := [row.number for row in table.rows if not row.cells[position]]:
         raise InputError(
             f"{table.path}, {table.places(empty)}: no text in column {table.describe(position)}. "

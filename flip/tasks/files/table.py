@@ -16,6 +16,7 @@ class Layout:
     text_column: str | None = None
     pair_column: str | None = None
     label_column: str | None = None
+    client_column: str | None = None  # never guessed
     labels: tuple[str, ...] | None = None
 
 
@@ -41,6 +42,7 @@ class Table:
     rows: list[Row] = field(repr=False)
     names: tuple[str, ...] = ()  # empty unless they are surely names, since messages quote them
     separator: str | None = None
+    lines: list[str] = field(default_factory=list, repr=False)  # of a text file, as they stand
     lists: dict[int, int] = field(default_factory=dict)  # columns that hold lists, and the first row that does
     notices: tuple[str, ...] = ()  # for the terminal only: they are computed from private rows
 

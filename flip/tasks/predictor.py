@@ -1,0 +1,61 @@
+"""Applies an exported model to new text."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+
+from flip.engine.recipe import Recipe
+from flip.errors import InputError
+from flip.tasks.assembly import assemble
+from flip.tasks.export import ENCODER_FOLDER, HEAD_FILE, Usage
+from flip.tasks.models import Checkpoint
+from flip.tasks.task import Split
+
+
+@dataclass(frozen=True)
+class Prediction:
+    label: str | float  # a class, or the score of a regression
+    probabilities: dict[str, float]  # empty for a regression
+
+
+class Predictor:
+    def __init__(self, folder: Path, device: torch.device) -> None:
+        self.usage = usage = Usage.read(folder)
+        self._checkpoint = Checkpoint(
+            str(folder / ENCODER_FOLDER if usage.head == "mean" else folder), usage.max_length
+        )
+        assembly = assemble(
+            self._checkpoint, usage.labels, Recipe(head=usage.head), seed=0, device=device, token_budget=None
+        )
+        self._learner = assembly.learner
+        if usage.head == "mean":
+            try:
+                assembly.model.mean_head.load_state_dict(load_file(folder / HEAD_FILE))
+            except (OSError, RuntimeError, SafetensorError) as error:
+                raise InputError(f"{folder / HEAD_FILE} is missing or damaged: {error}") from None
+
+    def __call__(self, columns: Sequence[Sequence[str]]) -> list[Prediction]:
+        """`columns` is one list of texts, or two for pairs."""
+        if len(columns) != 1 + self.usage.pairs:
+            raise InputError(
+                "the model was trained on pairs: give a second text for each"
+                if self.usage.pairs
+                else "the model was trained on single texts, not on pairs"
+            )
+        if len(set(map(len, columns))) > 1:
+            raise InputError(f"there are {len(columns[0])} texts and {len(columns[1])} to pair them with")
+        if not columns[0]:
+            return []
+        split = Split(tuple(map(list, columns)), np.zeros(len(columns[0]), np.int64))
+        logits = torch.from_numpy(self._learner.predict(self._checkpoint.tokenize(split)))
+        if not (labels := self.usage.labels):
+            return [Prediction(score, {}) for score in logits[:, 0].tolist()]
+        return [
+            Prediction(labels[row.index(max(row))], dict(zip(labels, row, strict=True)))
+            for row in logits.softmax(1).tolist()
+        ]
