@@ -15,7 +15,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from flip.engine.recipe import MAX_LORA_RANK, MAX_REPEATS, Clipping, Head, LearnerName, Precision, Recipe, TrainMode
 from flip.engine.settings import OptimizerName, OptimizerSettings, default_learning_rate
 from flip.errors import InputError
-from flip.mechanism import Accountant, Adjacency, Budget, Mechanism, Sampler, choose_mechanism
+from flip.mechanism import Accountant, Adjacency, Budget, Mechanism, NoiseName, Sampler, choose_mechanism
 
 TaskName = Literal["demo", "sst2", "qnli", "qqp", "mnli", "rte", "mrpc", "cola", "stsb", "wnli"]
 Partition = Literal["iid", "linear", "square", "exponential", "dirichlet"]
@@ -76,7 +76,7 @@ class RunConfig(BaseModel):
     sampler: Sampler | None = None
     adjacency: Adjacency = "add-remove"
     clipping: Clipping = "global"
-    noise: Literal["independent", "bsr", "bisr"] = "independent"
+    noise: NoiseName = "independent"
     bands: int | None = Field(None, ge=1)
     no_privacy: bool = False
 
@@ -188,6 +188,8 @@ class RunConfig(BaseModel):
             raise InputError(f"lora_rank is set, but train is {self.train!r}: give --train lora")
         if self.repeats and self.learner != "forward":
             raise InputError(f"repeats is set, but learner is {self.learner!r}: give --learner forward")
+        if self.noise != "independent" and self.optimizer == "sgd" and self.weight_decay and not self.learning_rate:
+            raise InputError(f"noise {self.noise!r} is shaped by weight_decay times learning_rate: set learning_rate")
         self.mechanism()  # refuses a pairing that no accountant covers
         return self
 
@@ -212,7 +214,17 @@ class RunConfig(BaseModel):
         return max(1, int(self.fraction * self.clients + 0.5))
 
     def mechanism(self) -> Mechanism:
-        return choose_mechanism(accountant=self.accountant, sampler=self.sampler, adjacency=self.adjacency)
+        # Adam rescales every coordinate, so its correlated noise is shaped for plain running sums.
+        is_sgd = self.optimizer == "sgd"
+        return choose_mechanism(
+            accountant=self.accountant,
+            sampler=self.sampler,
+            adjacency=self.adjacency,
+            noise=self.noise,
+            bands=self.bands,
+            momentum=(self.momentum or 0.0) if is_sgd else 0.0,
+            weight_scale=1 - (self.learning_rate or 0) * self.weight_decay if is_sgd else 1.0,
+        )
 
     def recipe(self) -> Recipe:
         chosen = self.model_dump(include={field.name for field in fields(Recipe)}, exclude_none=True)

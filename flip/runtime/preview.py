@@ -14,6 +14,7 @@ from flip.config import DEFAULT_BATCH_SIZE, DEFAULT_EPSILON, DEMO_MODEL, DEVICE_
 from flip.engine.examples import Indices
 from flip.errors import InputError
 from flip.kernels import load_kernels
+from flip.runtime.correlation import settle_noise
 from flip.summary import ClientSummary, Summary
 from flip.tasks.partitions import partition
 from flip.tasks.task import Task
@@ -36,11 +37,11 @@ class Preview:
         return self.planned.changed(run=run, rounds=0, clients=clients)
 
 
-def preview(config: RunConfig, task: Task) -> Preview:
+def preview(config: RunConfig, task: Task, sizes: list[int] | None = None) -> Preview:
+    """A deployment gives its sites' declared `sizes`, and has no shards."""
     device = choose_device(config.device)
-    shards = shards_of(config, task)
-    config = config.replace(clients=len(shards))
-    sizes = [len(shard) for shard in shards]
+    shards = [] if sizes else shards_of(config, task)
+    sizes = sizes or [len(shard) for shard in shards]
     model = config.model or (DEMO_MODEL if config.task == "demo" and not config.data else GLUE_MODEL)
     batch_size = config.batch_size or min(DEFAULT_BATCH_SIZE, *sizes)
     if batch_size > min(sizes):
@@ -51,11 +52,14 @@ def preview(config: RunConfig, task: Task) -> Preview:
     private, mechanism = not config.no_privacy, config.mechanism()
     config = config.replace(
         model=model,
+        head=config.recipe().head,
+        clients=len(sizes),
         batch_size=batch_size,
         sampler=mechanism.sampler,
         epsilon=(config.epsilon or DEFAULT_EPSILON) if private else None,
         local_epochs=None if config.local_steps else config.local_epochs or 1,
     )
+    config, correlation = settle_noise(config, sizes, labels=len(task.label_names), device=device if shards else None)
     warnings = (*task.warnings, *_weaknesses(config, sizes)) if private else ()
     for warning in warnings:
         logger.warning(warning)
@@ -74,6 +78,7 @@ def preview(config: RunConfig, task: Task) -> Preview:
         sampler=mechanism.sampler if private else None,
         backend=load_kernels(device, torch.float32).backend,
         clients=tuple(_planned_client(config, client, size) for client, size in enumerate(sizes, start=1)),
+        correlation=correlation,
         warnings=warnings,
     )
     return Preview(config, task, shards, device, planned)
