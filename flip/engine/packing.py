@@ -65,6 +65,7 @@ class PackedBatch:
     """A micro-batch on its device."""
 
     def __init__(self, examples: Examples, device: torch.device) -> None:
+        self.examples = examples
         self.rows = Rows(examples.lengths, device)
         self.tokens = torch.as_tensor(examples.tokens, dtype=torch.int64, device=device)
         self.token_types = torch.as_tensor(examples.token_types, dtype=torch.int64, device=device)

@@ -35,34 +35,34 @@ class Tape:
         outputs = functional.linear(inputs, layer.weight.value, layer.bias.value if layer.bias else None)
         if self._collector is None or not layer.weight.trained:
             return self._watch_bias(layer.bias, outputs, rows)
-        return _watch(outputs, partial(self._collector.linear, layer, rows), inputs)
+        return self.watch(outputs, rows, partial(self._collector.linear, layer, rows), inputs)
 
     def embedding(self, layer: Embedding, ids: Tensor, rows: Rows) -> Tensor:
         outputs = functional.embedding(ids, layer.table.value)
         if self._collector is None or not layer.table.trained:
             return outputs
-        return _watch(outputs, partial(self._collector.embedding, layer, rows), ids)
+        return self.watch(outputs, rows, partial(self._collector.embedding, layer, rows), ids)
 
     def layer_norm(self, layer: LayerNorm, inputs: Tensor, rows: Rows) -> Tensor:
         weight, bias = layer.weight.value, layer.bias.value
         outputs, *statistics = torch.native_layer_norm(inputs, weight.shape, weight, bias, layer.stabiliser)
         if self._collector is None or not layer.weight.trained:
             return self._watch_bias(layer.bias, outputs, rows)
-        return _watch(outputs, partial(self._collector.layer_norm, layer, rows), inputs, *statistics)
+        return self.watch(outputs, rows, partial(self._collector.layer_norm, layer, rows), inputs, *statistics)
 
     def _watch_bias(self, bias: Slot | None, outputs: Tensor, rows: Rows) -> Tensor:
         if self._collector is None or bias is None or not bias.trained:
             return outputs
-        return _watch(outputs, partial(self._collector.bias, bias, rows))
+        return self.watch(outputs, rows, partial(self._collector.bias, bias, rows))
+
+    def watch(self, outputs: Tensor, rows: Rows, report: Callable[..., None], *kept: Tensor) -> Tensor:
+        """Every trained layer's output passes here. `report` takes its gradient, and then the kept tensors."""
+        watched: Tensor = _Watch.apply(outputs, _ANCHOR, report, [tensor.detach().contiguous() for tensor in kept])
+        return watched
 
 
 # Makes the backward pass reach layers whose inputs need no gradient, such as embeddings.
 _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
-
-
-def _watch(outputs: Tensor, report: Callable[..., None], *kept: Tensor) -> Tensor:
-    watched: Tensor = _Watch.apply(outputs, _ANCHOR, report, [tensor.detach().contiguous() for tensor in kept])
-    return watched
 
 
 class _Watch(torch.autograd.Function):
