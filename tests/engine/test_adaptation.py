@@ -119,7 +119,13 @@ def test_the_cache_is_keyed_by_weights_pooling_depth_and_data(cache):
     nudged = copy.deepcopy(model)
     nudged.bert.encoder.layer[1].output.dense.weight.data[0, 0] += 1
     head = {"train": "head"}
-    cases = [(model, head), (nudged, head), (model, head | {"head": "mean"}), (model, {"layers": 1}), (model, {"layers": 2})]
+    cases = [
+        (model, head),
+        (nudged, head),
+        (model, head | {"head": "mean"}),
+        (model, {"layers": 1}),
+        (model, {"layers": 2}),
+    ]
     for base, recipe in cases:
         adapt(fitted := copy.deepcopy(base), Recipe(**recipe))
         learner = BackpropLearner(fitted, CPU)

@@ -82,7 +82,9 @@ def test_predict_gives_the_trained_models_answers(train, head, checkpoint, tmp_p
     expected = export(checkpoint, tmp_path, train=train, head=head)
     predictions = flip.predict(tmp_path, TEXTS)
     assert [each.label for each in predictions] == [LABELS[number] for number in expected.argmax(1)]
-    assert_close(torch.tensor([[each.probabilities[name] for name in LABELS] for each in predictions]), expected.softmax(1))
+    assert_close(
+        torch.tensor([[each.probabilities[name] for name in LABELS] for each in predictions]), expected.softmax(1)
+    )
 
 
 def test_predict_gives_scores_for_a_regression(checkpoint, tmp_path):
