@@ -15,24 +15,28 @@ from flip.analysis.totals import Survey
 from flip.config import RunConfig
 from flip.run_index import known_runs, new_run_name
 from flip.runtime.launcher import Launch
-from flip.runtime.preview import Preview, preview
+from flip.runtime.preview import Preview, preview, shards_of
 from flip.summary import ClientSummary
 from flip.tasks.loading import load_task, with_absolute_paths
 from flip.tasks.task import Task
 from flip.ui import charts, plan_form
 from flip.ui.parts import explaining, runs_directory
 
-_DATA_SETTINGS = {"task", "glue_dir", "data", "eval_data", "text_column", "pair_column", "label_column", "labels"}
+_DATA_SETTINGS = {
+    *("task", "glue_dir", "data", "eval_data"),
+    *("text_column", "pair_column", "label_column", "client_column", "labels"),
+}
 _MOST_CLIENTS_CHARTED = 8
 _REPEAT_SECONDS = 15
 
 
 def show(answers: plan_form.Answers) -> None:
     config = with_absolute_paths(RunConfig(**answers.settings))
-    changed = [path.stat().st_mtime_ns for path in (config.data, config.eval_data) if path and path.exists()]
+    files = (*config.data_files, config.eval_data)
+    changed = [path.stat().st_mtime_ns for path in files if path and path.exists()]
     task = cached_task(config.model_dump_json(include=_DATA_SETTINGS), changed)
     if answers.detection:
-        sizes = [len(shard) for shard in preview(config.replace(no_privacy=True), task).shards]
+        sizes = [len(shard) for shard in shards_of(config, task)]
         config = config.replace(epsilon=choices.epsilon_within(answers.detection, config, sizes))
     planned = preview(config, task)
 
@@ -44,7 +48,10 @@ def show(answers: plan_form.Answers) -> None:
         show_launch(config, planned)
     if not config.no_privacy:
         show_spending(planned)
-        show_alternatives(planned.config, min(planned.planned.clients, key=lambda client: client.examples))
+        smallest = min(planned.planned.clients, key=lambda client: client.examples)
+        show_accountants(planned.config, smallest)
+        if config.noise == "independent":  # one step's correlated noise is larger by design
+            show_batch_sizes(planned.config, smallest)
 
 
 @st.cache_resource(max_entries=2, show_spinner="Reading the data")
@@ -138,7 +145,7 @@ def show_spending(planned: Preview) -> None:
     )
 
 
-def show_alternatives(config: RunConfig, client: ClientSummary) -> None:
+def show_accountants(config: RunConfig, client: ClientSummary) -> None:
     """Drawn piece by piece, so that a new answer need not wait for the last of these calibrations."""
     st.subheader("The accountants side by side")
     st.caption(
@@ -158,6 +165,8 @@ def show_alternatives(config: RunConfig, client: ClientSummary) -> None:
         table.dataframe(rows, hide_index=True)
     st.caption("Advantage is the most by which an attacker's detections can exceed its false alarms, at any threshold.")
 
+
+def show_batch_sizes(config: RunConfig, client: ClientSummary) -> None:
     st.subheader("Noise and batch size")
     chart, points = st.empty(), []
     noise = "Noise (% of clip norm)"
