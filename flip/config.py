@@ -167,7 +167,7 @@ class RunConfig(BaseModel):
         for one, other in _RIVALS:
             if getattr(self, one) and getattr(self, other):
                 raise InputError(f"{one} and {other} are both set: keep one of them")
-        awaits_count = self.data_names_clients and "clients" not in self.model_fields_set
+        awaits_count = (self.data_names_clients or self.deployment) and "clients" not in self.model_fields_set
         if isinstance(self.epsilon, tuple) and len(self.epsilon) not in (1, self.clients) and not awaits_count:
             raise InputError(
                 f"epsilon has {len(self.epsilon)} values for {self.clients} clients: give one, or one for each"

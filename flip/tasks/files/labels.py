@@ -30,7 +30,7 @@ def read_classes(table: Table, position: int, declared: tuple[str, ...] | None) 
         )
     notices = []
     if declared:
-        names = _declared_names(declared)
+        names = declared_names(declared)
     else:
         _check_classes(table, position, keys)
         names = sorted_names(spellings)
@@ -47,7 +47,7 @@ def read_classes(table: Table, position: int, declared: tuple[str, ...] | None) 
     return Classes(names, [numbers[key] for key in keys], tuple(notices))
 
 
-def _declared_names(declared: tuple[str, ...]) -> tuple[str, ...]:
+def declared_names(declared: tuple[str, ...]) -> tuple[str, ...]:
     names = tuple(map(clues.label_spelling, declared))
     if not all(names) or len({name.casefold() for name in names}) < len(names):
         raise InputError(f"labels is {','.join(declared)!r}: name each class once, with commas between")
