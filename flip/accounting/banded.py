@@ -43,11 +43,15 @@ def as_independent(plan: PrivacyPlan) -> PrivacyPlan:
     )
 
 
+def strategy_column(mechanism: Banded, steps: int) -> Column:
+    """The first column of C."""
+    kept = mechanism.coefficients
+    return np.pad(kept, (0, steps))[:steps] if mechanism.noise == "bsr" else divide(np.eye(1, steps)[0], kept)
+
+
 @lru_cache(maxsize=1024)
 def _whole_run_sensitivity(mechanism: Banded, steps: int, separation: int) -> float:
-    kept = mechanism.coefficients
-    column = np.pad(kept, (0, steps))[:steps] if mechanism.noise == "bsr" else divide(np.eye(1, steps)[0], kept)
-    return separated_sensitivity(column, separation)
+    return separated_sensitivity(strategy_column(mechanism, steps), separation)
 
 
 def separated_sensitivity(column: Column, separation: int) -> float:

@@ -5,7 +5,7 @@ from typing import Any
 from flip.runs import Run
 
 _WITHOUT_EFFECT = {"out", "dry_run", "pause", "glue_dir", "token_budget"}
-_PRIVACY = {"epsilon", "delta", "clip_norm", "accountant", "sampler", "adjacency", "clipping", "noise"}
+_PRIVACY = {"epsilon", "delta", "clip_norm", "accountant", "sampler", "adjacency", "clipping", "noise", "bands"}
 
 
 def differences(runs: list[Run]) -> dict[str, list[Any]]:
@@ -34,8 +34,8 @@ def incomparable(runs: list[Run]) -> list[str]:
     reasons = []
     if len(deltas := {str(each.delta) for each in private}) > 1:
         reasons.append(f"Delta differs ({', '.join(sorted(deltas))}), so equal epsilons are not equal guarantees.")
-    if len({each.adjacency for each in private}) > 1:
-        reasons.append("Adjacency differs (add-remove, replace-one), so these epsilons measure different things.")
+    if len(kinds := {str(each.adjacency) for each in private}) > 1:
+        reasons.append(f"Adjacency differs ({', '.join(sorted(kinds))}), so these epsilons measure different things.")
     if len({run.config.data_name for run in runs}) > 1:
         reasons.append("The data differs, so the scores come from different evaluation sets.")
     return reasons

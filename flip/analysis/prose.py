@@ -1,27 +1,17 @@
 """The privacy report in words: a plain label, then the detail."""
 
+from collections.abc import Iterator
 from typing import Literal
 
 from flip import wording
 from flip.accounting.risk import FALSE_ALARMS, group_guarantee
 from flip.analysis.document import Section, Table, to_html, to_markdown
+from flip.analysis.glossary import ACCOUNTANTS, ADJACENCIES, CLIPPINGS, NOISES, SAMPLERS, training
 from flip.analysis.report import Report
+from flip.mechanism import Banded
 
 Format = Literal["md", "html", "json"]
 
-SAMPLERS = {
-    "poisson": "Each step takes every example independently, by chance, so batches vary around the batch size.",
-    "fixed": "Each step takes exactly the batch size in examples, drawn afresh from the client's whole data.",
-}
-ACCOUNTANTS = {
-    "pld": "PLD composes privacy loss distributions numerically. It is the tightest, so it needs the least noise.",
-    "rdp": "RDP adds up Rényi divergences. It is the most widely used, and a little looser than PLD.",
-    "fsrdp": "FSRDP is the Rényi bound of Birrell et al. for fixed-size batches, which need about twice the noise.",
-}
-ADJACENCIES = {
-    "add-remove": "whether any one example was in the data at all",
-    "replace-one": "which of any two examples stood in one place in the data",
-}
 _NOT_COVERED = [
     "Each client's number of examples, and the names of the labels, are treated as public.",
     "The evaluation set and the scores on it are public. Nothing protects the examples in it.",
@@ -68,8 +58,11 @@ def sections(report: Report) -> list[Section]:
         "All runs on this data",
         [
             report.spending.sentences() or "No run has spent anything yet.",
-            "These are plain sums over this user's runs on this machine with the same task or the same file path. "
-            "A copied, moved or renamed data file is not recognised.",
+            "These are plain sums over this user's runs on this machine with the same task or a file path in common. "
+            "A copied, moved or renamed data file is not recognised."
+            if report.sites is None
+            else "These are plain sums over this user's runs on this deployment. A site's own total, which flip budget "
+            "shows there, is the one to rely on.",
         ],
     )
     if report.epsilon is None or report.delta is None:
@@ -77,7 +70,7 @@ def sections(report: Report) -> list[Section]:
         return [Section("In short", [warning, _overview(report, [])]), all_runs, _accuracy(report), _versions(report)]
     return [
         _label(report, report.epsilon, report.delta),
-        _setting(),
+        _setting(report),
         _unit(report, report.epsilon, report.delta),
         _guarantee(report),
         all_runs,
@@ -103,6 +96,7 @@ def _overview(report: Report, rows: list[tuple[object, ...]]) -> Table:
                 "What was trained?",
                 f"{report.model}, on {report.task}: {examples:,} examples at {len(report.clients)} clients",
             ),
+            ("Which part, and how?", training(report.recipe)),
             (
                 "How far did it get?",
                 f"{len(report.rounds)} of {report.planned_rounds} rounds ({report.status})",
@@ -132,7 +126,11 @@ def _label(report: Report, epsilon: float, delta: float) -> Section:
     return Section("In short", [_overview(report, rows), scale])
 
 
-def _setting() -> Section:
+def _setting(report: Report) -> Section:
+    where = "This run was a simulation: one machine played all clients, and its operator held all the data."
+    if report.sites is not None:
+        named = ", ".join(f"{site} is client {number}" for number, site in enumerate(report.sites, start=1))
+        where = f"This run was a deployment, and the figures are as its sites declared them: {named}."
     return Section(
         "Setting",
         [
@@ -140,7 +138,7 @@ def _setting() -> Section:
                 "Each client clips every example's gradient and adds Gaussian noise itself, on every step.",
                 "A client is trusted with its own data. The server and the other clients are not trusted.",
                 "The guarantee covers every update that a client sent, not only the final model.",
-                "This run was a simulation: one process played all clients, and its operator held all the data.",
+                where,
             ]
         ],
     )
@@ -218,20 +216,39 @@ def _accounting(report: Report) -> Section:
         for each in report.clients
         if (plan := each.plan)
     ]
+    assumed = "sizes are public" if report.sampler == "epochs" else "batches stay secret, and sizes are public"
     return Section(
         "Accounting",
         [
             [
-                "Mechanism: DP-SGD. The noise on the clipped sum has deviation noise multiplier times clip norm.",
+                *_mechanism(report),
+                f"Clipping: {report.recipe.clipping}. {CLIPPINGS[report.recipe.clipping]}",
                 f"Sampler: {report.sampler}. {SAMPLERS[str(report.sampler)]}",
                 f"Accountant: {ACCOUNTANTS[str(report.accountant)]}",
-                "Assumed: batches stay secret, and sizes are public. No credit is taken for the choice of clients.",
+                f"Assumed: {assumed}. No credit is taken for the choice of clients.",
             ],
             Table(("Client", "Examples", "Batch size", "Steps", "Noise multiplier", "Clip norm"), rows),
             "With delta, these numbers fix each epsilon. To recompute them, give flip report the run folder or this "
             "report's JSON, with the option --verify.",
         ],
     )
+
+
+def _mechanism(report: Report) -> Iterator[str]:
+    mechanism = next((client.plan.mechanism for client in report.clients if client.plan), None)
+    if isinstance(mechanism, Banded):
+        yield (
+            f"Mechanism: correlated noise. {NOISES[mechanism.noise]} Bands: {mechanism.bands}, shaped for momentum "
+            f"{mechanism.momentum:g} and weights that a step scales by {mechanism.weight_scale!r}. Each step's fresh "
+            "draw on the clipped sum has deviation noise multiplier times clip norm."
+        )
+        yield "Until the run ends a client's ledger holds what could take its latest noise off, and must stay secret."
+    else:
+        yield "Mechanism: DP-SGD. The noise on the clipped sum has deviation noise multiplier times clip norm."
+    if report.correlation:
+        yield report.correlation.sentence()
+    if report.recipe.learner == "forward":
+        yield "The forward learner's estimates are clipped like gradients. No credit is taken for their randomness."
 
 
 def _accuracy(report: Report) -> Section:

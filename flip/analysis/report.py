@@ -9,11 +9,12 @@ from pydantic import ValidationError
 
 from flip.accounting import advantage, risk
 from flip.analysis.totals import Spending, Survey
+from flip.engine.recipe import Recipe
 from flip.errors import Damage
-from flip.mechanism import Accountant, Adjacency, PrivacyPlan, Sampler
+from flip.mechanism import Accountant, Adjacency, NoiseName, PrivacyPlan, Sampler
 from flip.runs import RoundRecord, Run
 from flip.summary import ClientSummary, Status
-from flip.terms import Record
+from flip.terms import Correlation, Record
 
 FALSE_ALARM_RATES = (0.001, risk.FALSE_ALARMS, 0.1)
 
@@ -49,6 +50,11 @@ class Report(Record):
     adjacency: Adjacency | None
     accountant: Accountant | None
     sampler: Sampler | None
+    noise: NoiseName = "independent"
+    bands: int = 1
+    correlation: Correlation | None = None
+    recipe: Recipe = Recipe()
+    sites: tuple[str, ...] | None = None  # of a deployment, in the order of their client numbers
     clients: tuple[ClientFacts, ...]  # worst first
     rounds: tuple[RoundRecord, ...]
     risk: Risk | None
@@ -58,12 +64,16 @@ class Report(Record):
 
 
 def build_report(run: Run, survey: Survey) -> Report:
-    summary = run.summary
+    summary, mechanism = run.summary, run.config.mechanism()
     try:
         clients = sorted((_client_facts(run, each) for each in summary.clients), key=lambda each: -(each.epsilon or 0))
         return Report(
-            **summary.model_dump(include=set(Report.model_fields) - {"clients", "rounds", "planned_rounds"}),
+            **summary.model_dump(include=set(Report.model_fields) - {"clients", "rounds", "planned_rounds", "sites"}),
             planned_rounds=run.config.rounds,
+            noise=mechanism.noise,
+            bands=mechanism.bands,
+            recipe=run.config.recipe(),
+            sites=(run.config.sites or ()) if run.config.deployment else None,
             name=run.path.name,
             run_id=run.run_id,
             clients=tuple(clients),

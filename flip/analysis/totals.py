@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from flip import wording
+from flip.config import FILE_JOINER
 from flip.errors import InputError, RunError
 from flip.mechanism import Adjacency
 from flip.run_index import notes
@@ -39,7 +40,7 @@ class Spending(Record):
                 planned = wording.rounded_up(total.planned_epsilon)
                 sentences.append(f"With unfinished runs counted at their whole budgets, that is epsilon {planned}.")
         if len(self.totals) > 1:
-            sentences.append("The two adjacencies cannot be added, and neither total covers the other's runs.")
+            sentences.append("Different adjacencies cannot be added, and no total covers another's runs.")
         if count := self.runs_without_privacy:
             sentences.append(f"{_runs(count)} had no privacy: whoever has seen such a model is bound by no epsilon.")
         if count := self.unread_runs:
@@ -67,16 +68,21 @@ class Survey:
         runs = {run.run_id: run for run in sorted([*self.runs, *others], key=_steps)}
         groups = defaultdict(list)
         for run in runs.values():
-            if run.config.data_name == data_name and _steps(run):
+            if _overlap(run.config.data_name, data_name) and _steps(run):
                 groups[run.summary.adjacency].append(run)
         noted = notes()
-        lost = [run_id for run_id, note in noted.items() if note.data == data_name and run_id not in runs]
+        lost = [run_id for run_id, note in noted.items() if _overlap(note.data, data_name) and run_id not in runs]
         strangers = {folder.path for folder in self.unreadable} - {note.path for note in noted.values()}
         return Spending(
             totals=tuple(_total(adjacency, group) for adjacency, group in groups.items() if adjacency),
             runs_without_privacy=len(groups.get(None, [])),
             unread_runs=len(lost) + len(strangers),
         )
+
+
+def _overlap(data_name: str, other: str) -> bool:
+    """Runs on several files each count together if they share any."""
+    return not set(data_name.split(FILE_JOINER)).isdisjoint(other.split(FILE_JOINER))
 
 
 def _total(adjacency: Adjacency, runs: list[Run]) -> Total:

@@ -11,6 +11,7 @@ from flip.mechanism import PrivacyPlan
 
 # Allows for another machine's arithmetic.
 RELATIVE_TOLERANCE = 1e-5
+_TERMS = ("accountant", "sampler", "adjacency", "noise", "bands")
 
 
 def mismatches(report: Report) -> list[str]:
@@ -44,9 +45,10 @@ def _check_client(client: ClientFacts, report: Report, delta: float) -> Iterator
     if plan is None or client.budget is None:
         yield "it has no privacy plan"
         return
-    stated = (client.examples, report.accountant, report.sampler, report.adjacency)
-    if stated != (plan.examples, plan.mechanism.accountant, plan.mechanism.sampler, plan.mechanism.adjacency):
-        yield "its plan has another size, accountant, sampler or adjacency than the report states"
+    if client.examples != plan.examples or any(
+        getattr(report, name) != getattr(plan.mechanism, name) for name in _TERMS
+    ):
+        yield f"its plan has another size, {', '.join(_TERMS[:-1])} or {_TERMS[-1]} than the report states"
     if epsilon_spent(plan, steps=plan.steps, delta=delta) > client.budget * (1 + RELATIVE_TOLERANCE):
         yield f"its plan exceeds its budget of epsilon {client.budget}"
 

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -10,6 +10,10 @@ from flip import wording
 from flip.cli import options
 from flip.cli.outcome import reporting
 from flip.errors import InputError
+
+if TYPE_CHECKING:
+    from flip.config import RunConfig
+    from flip.mechanism import PrivacyPlan, Schedule
 
 logger = logging.getLogger(__name__)
 
@@ -27,50 +31,73 @@ def account(
     clip_norm: options.ClipNorm = None,
     clipping: options.Clipping = None,
     noise: options.Noise = None,
+    bands: options.Bands = None,
+    optimizer: Annotated[
+        str, options.training(help="Correlated noise is shaped for sgd (default); for adam, as for plain sgd.")
+    ] = "sgd",
+    momentum: Annotated[float | None, options.training(help="Default 0.")] = None,
+    learning_rate: Annotated[float | None, options.training(help="Needed with --weight-decay.")] = None,
+    weight_decay: Annotated[float | None, options.training(help="Default 0.")] = None,
     as_json: options.Json = False,
 ) -> None:
     """Convert between epsilon and the noise multiplier, with no data or model."""
     given = {name: value for name, value in locals().items() if value is not None}
     with reporting(as_json) as outcome:
-        from flip.accounting import advantage, calibrate, delta_warning, epsilon_spent
+        from flip.accounting import advantage, delta_warning, epsilon_spent
         from flip.config import RunConfig
-        from flip.mechanism import PrivacyPlan, Schedule
+        from flip.mechanism import Schedule
 
         if (epsilon is None) == (noise_multiplier is None):
             raise InputError("give either --epsilon or --noise-multiplier, and flip finds the other")
+        if weight_decay and not learning_rate:
+            raise InputError("weight_decay acts through the learning rate: give --learning-rate too")
         config = RunConfig(**{name: value for name, value in given.items() if name in RunConfig.model_fields})
-        mechanism = config.mechanism()
-        if noise_multiplier is None:
-            schedule = Schedule(examples=examples, batch_size=batch_size, steps=steps)
-            plan = calibrate(
-                budget=config.budget(1), mechanism=mechanism, schedule=schedule, clip_norm=config.clip_norm
-            )
-        else:
-            plan = PrivacyPlan(
-                examples=examples,
-                batch_size=batch_size,
-                steps=steps,
-                mechanism=mechanism,
-                clip_norm=config.clip_norm,
-                noise_multiplier=noise_multiplier,
-            )
-        spent, worst_case = epsilon_spent(plan, steps=steps, delta=config.delta), advantage(plan)
+        plan = _plan(config, Schedule(examples=examples, batch_size=batch_size, steps=steps), noise_multiplier)
+        spent, mechanism = epsilon_spent(plan, steps=steps, delta=config.delta), plan.mechanism
         if not math.isfinite(spent):
             raise InputError(f"noise_multiplier is {noise_multiplier}: that proves no finite epsilon, so raise it")
         if warning := delta_warning(delta=config.delta, examples=examples):
             logger.warning(warning)
 
-        outcome.result = {
+        outcome.result = result = {
             "epsilon": spent,
             "delta": config.delta,
             "noise_multiplier": plan.noise_multiplier,
-            "advantage": worst_case,
-            "accountant": mechanism.accountant,
-            "sampler": mechanism.sampler,
-            "adjacency": mechanism.adjacency,
+            "advantage": advantage(plan),
+            **{name: getattr(mechanism, name) for name in ("accountant", "sampler", "adjacency", "noise", "bands")},
         }
+        verdict = _compare(plan, epsilon or spent, config.delta, result) if config.noise != "independent" else None
         if not as_json:
             print(f"Noise multiplier  {plan.noise_multiplier!r}")
             print(f"Guarantee         {wording.guarantee(spent, config.delta, mechanism.adjacency)}")
             print(f"Accounting        {mechanism.accountant} accountant, {mechanism.sampler} sampler, {steps} steps")
-            print(f"Advantage         {wording.rounded_up(worst_case)} at most, for a membership attacker")
+            print(f"Advantage         {wording.rounded_up(advantage(plan))} at most, for a membership attacker")
+            if verdict:
+                print(f"Noise             {verdict}")
+
+
+def _plan(config: "RunConfig", schedule: "Schedule", noise_multiplier: float | None) -> "PrivacyPlan":
+    from flip.accounting import calibrate
+    from flip.accounting.error import choose_bands
+    from flip.mechanism import Banded, PrivacyPlan
+
+    if isinstance(mechanism := config.mechanism(), Banded) and config.bands is None:
+        if noise_multiplier is not None:
+            raise InputError(f"the epsilon of noise {config.noise!r} depends on its bands: give --bands")
+        bands = choose_bands(budget=config.budget(1), mechanism=mechanism, schedule=schedule)
+        mechanism = config.replace(bands=bands).mechanism()
+    if noise_multiplier is None:
+        return calibrate(budget=config.budget(1), mechanism=mechanism, schedule=schedule, clip_norm=config.clip_norm)
+    return PrivacyPlan.of(schedule, mechanism, clip_norm=config.clip_norm, noise_multiplier=noise_multiplier)
+
+
+def _compare(plan: "PrivacyPlan", epsilon: float, delta: float, result: dict[str, Any]) -> str | None:
+    """Add the error against independent noise to the result, and put it in words."""
+    from flip.mechanism import Budget
+    from flip.terms import Correlation
+
+    if not epsilon:
+        return None
+    correlation = Correlation.of(plan, Budget(epsilon=epsilon, delta=delta), buffer_bytes=0)
+    result["relative_error"] = correlation.relative_error
+    return correlation.sentence()

@@ -18,9 +18,14 @@ LabelColumn = Annotated[str | None, data(help="The column of labels.")]
 Labels = Annotated[str | None, data(help="The classes, with commas. Default: those in the file.")]
 Delta = Annotated[float | None, privacy(help="The guarantee's delta. Default 1e-6.")]
 Accountant = Annotated[str | None, privacy(help="pld (default, tightest), rdp or fsrdp.")]
-Sampler = Annotated[str | None, privacy(help="poisson or fixed. Default: fixed for fsrdp, else poisson.")]
-Adjacency = Annotated[str | None, privacy(help="add-remove (default) or replace-one.")]
+Sampler = Annotated[
+    str | None, privacy(help="poisson or fixed; with correlated noise, cyclic or epochs. Default: the one that suits.")
+]
+Adjacency = Annotated[str | None, privacy(help="add-remove (default), replace-one, or zero-out for sampler epochs.")]
 ClipNorm = Annotated[float | None, privacy(help="Bound on each example's gradient norm. Default 1.")]
-Clipping = Annotated[str | None, privacy(help="global: one norm over all trained tensors.")]
-Noise = Annotated[str | None, privacy(help="independent: fresh noise on every step.")]
+Clipping = Annotated[str | None, privacy(help="global (default): one norm over all trained tensors; or per-layer.")]
+Noise = Annotated[
+    str | None, privacy(help="independent (default), or correlated over steps: bsr, or bisr, which needs no buffers.")
+]
+Bands = Annotated[int | None, privacy(help="Steps over which noise is correlated. Default: by expected error.")]
 Json = Annotated[bool, running("--json", help="Print one JSON object on standard output.")]

@@ -1,13 +1,17 @@
 """The questions of the Plan page. Every key starts with `plan_`, which keeps the answers across pages."""
 
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, get_args
 
 import streamlit as st
 
-from flip.analysis import prose
+from flip.analysis import glossary
 from flip.config import DEFAULT_BATCH_SIZE, DEFAULT_DELTA, DEFAULT_EPSILON, Partition, RunConfig, TaskName
-from flip.mechanism import ADJACENCIES_OF, Accountant
+from flip.engine.recipe import DEFAULT_LORA_RANK, DEFAULT_REPEATS, Clipping, Head, LearnerName, Precision, TrainMode
+from flip.errors import InputError
+from flip.mechanism import ADJACENCIES_OF, MAX_BANDS, Accountant, NoiseName, Sampler
 
 OWN_FILE = "own file"
 _TASK_NAMES = {"demo": "Demo (synthetic reviews)", OWN_FILE: "My own file"}
@@ -20,6 +24,7 @@ _PARTITIONS = {
     "dirichlet": "Skewed labels",
 }
 _WAYS = ["One epsilon", "One per client", "From a risk", "No privacy"]
+_BANDS_FOR_A_RISK = 4
 _DEFAULTS: dict[str, Any] = {
     "rows": 1,
     "clients": RunConfig().clients,
@@ -29,6 +34,8 @@ _DEFAULTS: dict[str, Any] = {
     "detection": 5.0,
     "delta": DEFAULT_DELTA,
     "batch_size": DEFAULT_BATCH_SIZE,
+    "lora_rank": DEFAULT_LORA_RANK,
+    "repeats": DEFAULT_REPEATS,
 }
 
 
@@ -53,8 +60,14 @@ def ask() -> Answers:
         privacy, detection = _ask_privacy()
     with st.container(border=True):
         st.subheader("3. The federation")
-        settings |= privacy | _ask_federation()
-    return Answers({name: value for name, value in settings.items() if value not in ("", None)}, rows, detection)
+        settings |= privacy | _ask_federation(divided=_names_clients(settings))
+    with st.expander("How the model is trained"):
+        settings |= _ask_training()
+    return Answers(_answered(settings), rows, detection)
+
+
+def _answered(settings: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if value not in ("", None)}
 
 
 def _ask_data() -> dict[str, Any]:
@@ -64,10 +77,11 @@ def _ask_data() -> dict[str, Any]:
         return {"task": task}
     if task != OWN_FILE:
         return {"task": task, "glue_dir": _text("GLUE folder", "glue_dir", "FLIP_GLUE_DIR, or else download it")}
-    settings = {"data": _text("File on this machine", "data", "reviews.csv")}
+    settings = {"data": _text("File on this machine", "data", "reviews.csv, or a file for each client with commas")}
     with st.expander("Columns and evaluation"):
         for name in ("text_column", "pair_column", "label_column"):
             settings[name] = _text(name.replace("_", " ").capitalize(), name, "found from the file")
+        settings["client_column"] = _text("Column that names each row's client", "client_column", "none")
         settings["labels"] = _text("Labels, with commas", "labels", "those in the file")
         settings["eval_data"] = _text("Public evaluation file", "eval_data", "hold out some rows, unprotected")
     return settings
@@ -99,14 +113,57 @@ def _ask_privacy() -> tuple[dict[str, Any], float | None]:
         key="plan_delta",
         help="The chance that epsilon fails. Keep it below 1 / examples.",
     )
-    accountant = st.radio(
-        "Accountant", get_args(Accountant), format_func=str.upper, horizontal=True, key="plan_accountant"
-    )
-    sampler = RunConfig(accountant=accountant).mechanism().sampler
-    st.caption(f"{prose.ACCOUNTANTS[accountant]} Its sampler is **{sampler}**. {prose.SAMPLERS[sampler]}")
-    adjacency = st.radio("Adjacency", ADJACENCIES_OF[sampler], horizontal=True, key="plan_adjacency")
-    st.caption(f"Hides {prose.ADJACENCIES[adjacency]}.")
-    return settings | {"accountant": accountant, "adjacency": adjacency}, detection
+    return settings | _ask_mechanism(bands_needed=detection is not None), detection
+
+
+def _ask_mechanism(*, bands_needed: bool) -> dict[str, Any]:
+    """Each question offers only what the answers before it allow."""
+    shown = st.container()
+    with st.expander("Noise and clipping"):
+        settings = _ask_noise(bands_needed=bands_needed)
+        clipping = _choose("Clipping", "clipping", get_args(Clipping))
+        st.caption(glossary.CLIPPINGS[clipping])
+    with shown:
+        accountants = [each for each in get_args(Accountant) if not settings or each != "fsrdp"]
+        accountant = _choose("Accountant", "accountant", accountants, format_func=str.upper)
+        sampler = RunConfig(accountant=accountant, **settings).mechanism().sampler
+        st.caption(f"{glossary.ACCOUNTANTS[accountant]} Its sampler is **{sampler}**. {glossary.SAMPLERS[sampler]}")
+        adjacency = _choose("Adjacency", "adjacency", ADJACENCIES_OF[sampler])
+        st.caption(f"Hides {glossary.ADJACENCIES[adjacency]}.")
+    return settings | {"accountant": accountant, "adjacency": adjacency} | _unless_default(clipping=clipping)
+
+
+def _ask_noise(*, bands_needed: bool) -> dict[str, Any]:
+    noise = _choose("Noise", "noise", get_args(NoiseName))
+    st.caption(glossary.NOISES[noise])
+    if noise == "independent":
+        return {}
+    samplers: list[Sampler] = ["cyclic", "epochs"] if noise == "bsr" else ["epochs"]
+    sampler = _choose("Sampler", "sampler", samplers)
+    if bands_needed and st.session_state.get("plan_bands") is None:
+        # The best bands follow from epsilon, and here epsilon is to follow from the bands.
+        st.session_state["plan_bands"] = _BANDS_FOR_A_RISK
+    st.session_state.setdefault("plan_bands", None)
+    bands = st.number_input("Bands", 1, MAX_BANDS, placeholder="by expected error", key="plan_bands")
+    return {"noise": noise, "sampler": sampler, "bands": bands}
+
+
+def _ask_training() -> dict[str, Any]:
+    train = _choose("What is trained", "train", get_args(TrainMode))
+    st.caption(f"Trains {glossary.TRAINED[train]}.")
+    settings = {"train": train, "head": _choose("Head", "head", ["auto", *get_args(Head)])}
+    if train != "head":
+        st.session_state.setdefault("plan_layers", None)
+        settings["layers"] = st.number_input("Top layers trained", min_value=1, placeholder="all", key="plan_layers")
+    if train == "lora":
+        settings["lora_rank"] = st.number_input("LoRA rank", min_value=1, key="plan_lora_rank")
+    settings["learner"] = _choose("Learner", "learner", get_args(LearnerName))
+    st.caption(glossary.LEARNERS[settings["learner"]])
+    if settings["learner"] == "forward":
+        settings["repeats"] = st.number_input("Repeats", min_value=1, key="plan_repeats")
+    else:
+        settings["precision"] = _choose("Precision", "precision", get_args(Precision))
+    return _unless_default(**settings)
 
 
 def _ask_epsilon() -> float:
@@ -124,13 +181,24 @@ def _ask_epsilon() -> float:
     return box.number_input("Epsilon", step=0.5, format="%g", key="plan_epsilon")
 
 
-def _ask_federation() -> dict[str, Any]:
-    left, right = st.columns(2)
-    return {
-        "clients": left.number_input("Clients", min_value=1, key="plan_clients"),
-        "partition": right.selectbox(
+def _names_clients(data: dict[str, Any]) -> bool:
+    with suppress(InputError):  # which the page explains once it has all the answers
+        return RunConfig(**_answered(data)).data_names_clients
+    return False
+
+
+def _ask_federation(*, divided: bool) -> dict[str, Any]:
+    shares: dict[str, Any] = {}
+    if divided:
+        st.caption("The data says which clients there are, and what each holds.")
+    else:
+        left, right = st.columns(2)
+        shares["clients"] = left.number_input("Clients", min_value=1, key="plan_clients")
+        shares["partition"] = right.selectbox(
             "Shares", get_args(Partition), format_func=_PARTITIONS.__getitem__, key="plan_partition"
-        ),
+        )
+    left, right = st.columns(2)
+    return shares | {
         "rounds": left.number_input("Rounds", min_value=1, key="plan_rounds"),
         "local_epochs": right.number_input(
             "Passes over the data a round", step=0.5, format="%g", key="plan_local_epochs"
@@ -142,3 +210,15 @@ def _ask_federation() -> dict[str, Any]:
 
 def _text(label: str, name: str, placeholder: str) -> str:
     return st.text_input(label, placeholder=placeholder, key=f"plan_{name}").strip()
+
+
+def _choose(label: str, name: str, choices: Sequence[str], **options: Any) -> Any:
+    """An earlier answer that is no longer on offer gives way to the first choice."""
+    if st.session_state.get(key := f"plan_{name}") not in choices:
+        st.session_state[key] = choices[0]
+    return st.radio(label, choices, horizontal=True, key=key, **options)
+
+
+def _unless_default(**settings: Any) -> dict[str, Any]:
+    """Keeps the offered command short."""
+    return {name: value for name, value in settings.items() if value != RunConfig.model_fields[name].default}

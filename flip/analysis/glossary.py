@@ -1,0 +1,48 @@
+"""What each choice means, in the words that the report and the panel share."""
+
+from flip.engine.recipe import Recipe
+
+SAMPLERS = {
+    "poisson": "Each step takes every example independently, by chance, so batches vary around the batch size.",
+    "fixed": "Each step takes exactly the batch size in examples, drawn afresh from the client's whole data.",
+    "cyclic": "The examples form a group for each band. Steps take the groups in turn, and each member by chance.",
+    "epochs": "The examples are dealt into batches once, and every epoch takes those batches in the same order.",
+}
+ACCOUNTANTS = {
+    "pld": "PLD composes privacy loss distributions numerically. It is the tightest, so it needs the least noise.",
+    "rdp": "RDP adds up Rényi divergences. It is the most widely used, and a little looser than PLD.",
+    "fsrdp": "FSRDP is the Rényi bound of Birrell et al. for fixed-size batches, which need about twice the noise.",
+}
+ADJACENCIES = {
+    "add-remove": "whether any one example was in the data at all",
+    "replace-one": "which of any two examples stood in one place in the data",
+    "zero-out": "whether any one place in the data held its example or a blank that teaches nothing",
+}
+NOISES = {
+    "independent": "Every step gets noise of its own, as in DP-SGD.",
+    "bsr": "With BSR, the banded square root, later steps take back part of a step's noise, from stored buffers.",
+    "bisr": "With BISR, the banded inverse square root, later steps draw a step's noise again to take part of it back.",
+}
+CLIPPINGS = {
+    "global": "Each example's gradient is cut to the clip norm over all trained tensors together.",
+    "per-layer": "Each layer's part of an example's gradient is cut to a share, so the whole is within the clip norm.",
+}
+LEARNERS = {
+    "backprop": "Exact gradients, from a backward pass.",
+    "forward": "Gradients estimated from perturbed forward passes. It suits training the head alone.",
+}
+TRAINED = {
+    "full": "all weights",
+    "lora": "LoRA adapters and the head",
+    "bias": "the biases and the head",
+    "head": "the head alone",
+}
+_HEADS = {"classifier": "the model's stock classifier", "mean": "one linear layer on the mean of the tokens"}
+
+
+def training(recipe: Recipe) -> str:
+    details = [f"rank {recipe.lora_rank}"] * (recipe.train == "lora")
+    details += [f"top layers: {recipe.layers}"] * bool(recipe.layers)
+    what = TRAINED[recipe.train] + (f" ({', '.join(details)})" if details else "")
+    how = "backpropagation" if recipe.learner == "backprop" else f"forward passes alone ({recipe.repeats} repeats)"
+    return f"Trained {what}, by {how}, in {recipe.precision}. The head is {_HEADS[recipe.head]}."
