@@ -162,6 +162,12 @@ class RunConfig(BaseModel):
     def _allow_a_path(cls, value: Any) -> Any:
         return str(value) if isinstance(value, Path) else value
 
+    @model_validator(mode="before")
+    @classmethod
+    def _suit_the_learner(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        """Inside the encoder the forward learner is hundreds of times slower."""
+        return {"train": "head"} | settings if settings.get("learner") == "forward" else settings
+
     @model_validator(mode="after")
     def _check_together(self) -> Self:
         for one, other in _RIVALS:
@@ -188,6 +194,8 @@ class RunConfig(BaseModel):
             raise InputError(f"lora_rank is set, but train is {self.train!r}: give --train lora")
         if self.repeats and self.learner != "forward":
             raise InputError(f"repeats is set, but learner is {self.learner!r}: give --learner forward")
+        if self.learner == "forward" and self.precision == "bf16":
+            raise InputError("learner 'forward' takes differences of losses, which bf16 cannot resolve: use fp32")
         if self.noise != "independent" and self.optimizer == "sgd" and self.weight_decay and not self.learning_rate:
             raise InputError(f"noise {self.noise!r} is shaped by weight_decay times learning_rate: set learning_rate")
         self.mechanism()  # refuses a pairing that no accountant covers

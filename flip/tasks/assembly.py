@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from flip.engine.adaptation import adapt
 from flip.engine.examples import Examples
+from flip.engine.forward import ForwardLearner
 from flip.engine.learner import BackpropLearner
 from flip.engine.packing import PackedBatch, micro_batches
 from flip.engine.recipe import Recipe
@@ -55,7 +57,8 @@ def assemble(
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         adapt(model, recipe)
-    learner = BackpropLearner(model, device, token_budget)
+    kind = partial(ForwardLearner, repeats=recipe.repeats) if recipe.learner == "forward" else BackpropLearner
+    learner = kind(model, device, token_budget)
     if recipe.centre:
         if len(recipe.centre) != checkpoint.width:
             raise InputError(f"the centre has {len(recipe.centre)} values for a model of width {checkpoint.width}")
