@@ -86,6 +86,7 @@ class RunConfig(BaseModel):
     learning_rate: Positive | None = None
     momentum: float | None = Field(None, ge=0, lt=1)
     weight_decay: float = Field(0.0, ge=0)
+    reset_moments: bool = False
 
     out: Path | None = None
     seed: int = Field(0, ge=0, lt=2**63)
@@ -246,9 +247,10 @@ class RunConfig(BaseModel):
         return OptimizerSettings(
             name=self.optimizer,
             learning_rate=self.learning_rate
-            or default_learning_rate(self.optimizer, width=width, private=not self.no_privacy),
+            or default_learning_rate(self.optimizer, self.train, width=width, private=not self.no_privacy),
             momentum=usual_momentum if self.momentum is None else self.momentum,
             weight_decay=self.weight_decay,
+            keep_moments=not self.reset_moments,
         )
 
     def budget(self, client: int) -> Budget:

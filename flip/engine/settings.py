@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from flip.engine.recipe import TrainMode
+
 OptimizerName = Literal["adam", "sgd"]
 
 
@@ -17,10 +19,17 @@ class OptimizerSettings:
     keep_moments: bool = False  # from one round to the next
 
 
-def default_learning_rate(name: OptimizerName, *, width: int, private: bool) -> float:
-    """A starting point. Private Adam gets 3e-3 at the 2-layer BERT's width and 2e-4 at bert-base's.
+# Private Adam's rate at width 128, and the power of the width by which it falls.
+_RATES: dict[TrainMode, tuple[float, float]] = {
+    "full": (3e-3, 1.5),
+    "lora": (1e-2, 0.75),
+    "bias": (1e-2, 0.5),
+    "head": (3e-2, 0),
+}
 
-    Noise inflates Adam's second moment and clipping shrinks SGD's gradient, so private runs take larger rates.
-    """
-    with_privacy, without = (3e-3, 5e-4) if name == "adam" else (1.0, 0.02)
-    return float(f"{(with_privacy if private else without) * (128 / max(width, 128)) ** 1.5:.1e}")
+
+def default_learning_rate(name: OptimizerName, train: TrainMode = "full", *, width: int, private: bool) -> float:
+    """Noise inflates Adam's second moment and clipping shrinks SGD's gradient, so private runs take larger rates."""
+    rate, power = _RATES[train]
+    with_privacy, without = (rate, rate / 6) if name == "adam" else (1.0, 0.02)
+    return float(f"{(with_privacy if private else without) * (128 / max(width, 128)) ** power:.1e}")
