@@ -11,6 +11,8 @@ SWITCHES = {
     "HF_UPDATE_DOWNLOAD_COUNTS": "0",
     "DISABLE_SAFETENSORS_CONVERSION": "1",
 }
+# For as long as flip uses Ray. `runtime/ray_engine.py` sees to the metadata probes, which have no switch.
+RAY_SWITCHES = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
 
 
 def switch_off() -> None:

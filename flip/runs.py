@@ -6,10 +6,9 @@ import re
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import reduce
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from filelock import FileLock, Timeout
 from pydantic import Field
@@ -30,9 +29,13 @@ _CONFIG = "config.json"
 _ENVIRONMENT = "environment.json"
 _STATUS = "status.json"
 _ROUNDS = "rounds.jsonl"
+_RELEASES = "releases.jsonl"
+_AUDITS = "audits.jsonl"
 _CHECKPOINT = "checkpoint.safetensors"
 _MODEL = "model"
 _LOG = "run.log"
+
+Line = TypeVar("Line")
 
 
 class RoundRecord(Record):
@@ -52,6 +55,7 @@ class Run:
     summary: Summary
     rounds: list[RoundRecord]
     environment: dict[str, Any]
+    audits: list[dict[str, Any]] = field(default_factory=list)
 
 
 class RunFolder:
@@ -125,30 +129,41 @@ class RunFolder:
             return dict(json.loads(path.read_bytes()).items())
 
     def write_summary(self, summary: Summary) -> None:
+        """It must count the releases added since the last one, which it replaces."""
         self._write_json(_STATUS, summary.model_dump(mode="json"))
+        (self.path / _RELEASES).unlink(missing_ok=True)
+
+    def add_release(self, receipt: Receipt) -> None:
+        self._append(_RELEASES, receipt)
 
     def read_summary(self) -> Summary | None:
-        if not (self.path / _STATUS).exists():
+        if not self.has_status():
             return None
+        releases = self._read_lines(_RELEASES, Receipt.model_validate_json)  # first: a writer removes them last
         with self._reading(_STATUS) as path:
-            return Summary.model_validate_json(path.read_bytes()).changed(run=self.path)
+            summary = Summary.model_validate_json(path.read_bytes()).changed(run=self.path)
+        with self._reading(_RELEASES):
+            return summary.with_receipts(releases)
 
     def commit_round(self, record: RoundRecord, weights: dict[str, Tensor]) -> None:
         """The checkpoint decides: after a crash between the two writes, `rewind` drops the line."""
-        with (self.path / _ROUNDS).open("a", encoding="utf-8") as file:
-            file.write(record.model_dump_json() + "\n")
-            file.flush()
-            os.fsync(file.fileno())
+        self._append(_ROUNDS, record)
         with replacing(self.path / _CHECKPOINT) as draft:
             save_file(weights, draft, metadata={"round": str(record.round)})
             self._make_shareable(draft)
 
     def read_rounds(self) -> list[RoundRecord]:
-        if not (self.path / _ROUNDS).exists():
-            return []
-        with self._reading(_ROUNDS) as path:
-            *whole_lines, _torn = path.read_bytes().split(b"\n")
-            return [RoundRecord.model_validate_json(line) for line in whole_lines]
+        return self._read_lines(_ROUNDS, RoundRecord.model_validate_json)
+
+    def add_audit(self, audit: Record) -> None:
+        """One appended line, which needs no lock: a run can be audited while it trains."""
+        self._append(_AUDITS, audit)
+
+    def read_audits(self) -> list[dict[str, Any]]:
+        return self._read_lines(_AUDITS, json.loads)
+
+    def has_status(self) -> bool:
+        return (self.path / _STATUS).exists()
 
     def read(self) -> Run:
         """For any reader, at any time. A run that says it is going but has no writer was killed, and is stopped."""
@@ -164,13 +179,14 @@ class RunFolder:
             _check_agreement(config, summary, rounds)
         if summary.status in ("planned", "running") and not (was_busy or self.is_busy()):
             summary = summary.changed(status="stopped")
-        return Run(self.path, run_id, config, summary, rounds, self.read_environment())
+        return Run(self.path, run_id, config, summary, rounds, self.read_environment(), self.read_audits())
 
     def current_summary(self, unstarted: Summary) -> Summary:
         """What is recorded as spent, even if status.json is lost or out of date."""
         summary, rounds = self.read_summary() or unstarted, self.read_rounds()
+        latest = self._read_lines(_RELEASES, Receipt.model_validate_json)
         with self._reading(_ROUNDS):
-            return reduce(Summary.with_receipt, (each for record in rounds for each in record.releases), summary)
+            return summary.with_receipts([*(each for record in rounds for each in record.releases), *latest])
 
     def rewind(self) -> tuple[list[RoundRecord], dict[str, Tensor] | None]:
         """Go back to the last checkpoint: the rounds up to it and its weights, if there is one."""
@@ -181,7 +197,7 @@ class RunFolder:
                 weights = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
         records = self.read_rounds()
         if len(records) not in (finished, finished + 1):
-            raise InputError(
+            raise Damage(
                 f"{self.path} is damaged: {_ROUNDS} has {len(records)} rounds and {_CHECKPOINT} has {finished}. "
                 "Restore them from a copy"
             )
@@ -198,6 +214,20 @@ class RunFolder:
         """With no times: how long a round takes depends on the private examples that were drawn."""
         with (self.path / _LOG).open("a", encoding="utf-8") as file:
             file.write(message + "\n")
+
+    def _append(self, name: str, record: Record) -> None:
+        with (self.path / name).open("a", encoding="utf-8") as file:
+            file.write(record.model_dump_json() + "\n")
+            file.flush()
+            os.fsync(file.fileno())
+
+    def _read_lines(self, name: str, parse: Callable[[bytes], Line]) -> list[Line]:
+        with self._reading(name) as path:
+            try:
+                *whole_lines, _torn = path.read_bytes().split(b"\n")
+            except FileNotFoundError:
+                return []
+            return list(map(parse, whole_lines))
 
     def _write_json(self, name: str, content: Mapping[str, Any]) -> None:
         replace_text(self.path / name, json.dumps(content, indent=2) + "\n")

@@ -49,6 +49,13 @@ def replace_text(path: Path, text: str) -> None:
         draft.write_text(text, encoding="utf-8")
 
 
+def replace_private_text(path: Path, text: str) -> None:
+    """For its owner alone, from the first byte."""
+    with replacing(path) as draft:
+        draft.touch(mode=0o600)
+        draft.write_text(text, encoding="utf-8")
+
+
 def is_locked(path: Path) -> bool:
     """Whether a live process holds the file's lock. The system releases it however the process ends."""
     try:

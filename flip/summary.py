@@ -1,5 +1,6 @@
 """Where a run stands: what `flip.simulate` returns, `--json` prints and status.json holds."""
 
+from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Literal, Self
@@ -7,7 +8,7 @@ from typing import Literal, Self
 from pydantic import BaseModel, ConfigDict, NonNegativeFloat, computed_field
 
 from flip.mechanism import Accountant, Adjacency, PrivacyPlan, Sampler
-from flip.terms import Receipt
+from flip.terms import Correlation, Receipt
 
 Status = Literal["planned", "running", "paused", "stopped", "failed", "completed"]
 
@@ -16,6 +17,7 @@ class ClientSummary(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     client: int
+    name: str | None = None  # of its site, in a deployment
     examples: int
     steps: int  # taken; in a dry run, planned
     planned_steps: int
@@ -23,16 +25,30 @@ class ClientSummary(BaseModel):
     epsilon: NonNegativeFloat | None  # of those steps; None without privacy
 
     @classmethod
-    def of(cls, receipt: Receipt) -> Self:
+    def of(cls, receipt: Receipt, name: str | None = None) -> Self:
         plan = receipt.plan
         return cls(
             client=receipt.client,
+            name=name,
             examples=plan.examples,
             steps=receipt.steps,
             planned_steps=plan.steps,
             noise_multiplier=plan.noise_multiplier if isinstance(plan, PrivacyPlan) else 0.0,
             epsilon=receipt.epsilon,
         )
+
+
+class Skip(BaseModel):
+    """A client that a round went on without."""
+
+    model_config = ConfigDict(frozen=True)
+
+    round: int  # 0 for a site that was left out of the whole run
+    who: str
+    why: str
+
+    def sentence(self) -> str:
+        return f"{f'Round {self.round}' if self.round else 'The run'} went on without {self.who}: {self.why}"
 
 
 class Summary(BaseModel):
@@ -54,7 +70,9 @@ class Summary(BaseModel):
     sampler: Sampler | None
     backend: str
     clients: tuple[ClientSummary, ...]
+    correlation: Correlation | None = None  # of correlated noise
     warnings: tuple[str, ...] = ()  # what weakens the guarantee
+    skipped: tuple[Skip, ...] = ()
     error: str | None = None
     diverged: bool = False  # then resuming cannot help
 
@@ -68,11 +86,16 @@ class Summary(BaseModel):
     def changed(self, **changes: object) -> Self:
         return self.model_copy(update=changes)
 
-    def with_receipt(self, receipt: Receipt) -> Self:
+    def with_receipts(self, receipts: Iterable[Receipt]) -> Self:
         """Spending never goes down, and the terms shown beside an epsilon are those of its receipt."""
-        clients = list(self.clients)
-        if receipt.steps < clients[receipt.client - 1].steps:
-            return self
-        clients[receipt.client - 1] = ClientSummary.of(receipt)
-        mechanism = asdict(receipt.plan.mechanism) if isinstance(receipt.plan, PrivacyPlan) else {}
-        return self.changed(clients=tuple(clients), delta=receipt.delta, **mechanism)
+        clients, terms = list(self.clients), {}
+        for receipt in receipts:
+            if receipt.steps >= (known := clients[receipt.client - 1]).steps:
+                clients[receipt.client - 1] = ClientSummary.of(receipt, known.name)
+                terms = {"delta": receipt.delta, **_analysis(receipt)}
+        return self.changed(clients=tuple(clients), **terms)
+
+
+def _analysis(receipt: Receipt) -> dict[str, object]:
+    mechanism = asdict(receipt.plan.mechanism) if isinstance(receipt.plan, PrivacyPlan) else {}
+    return {name: value for name, value in mechanism.items() if name in ("accountant", "sampler", "adjacency")}

@@ -1,7 +1,217 @@
-"""`flip deploy`."""
+"""`flip deploy`, `flip server`, `flip client` and `flip budget`. `flip submit` is with `flip simulate`."""
+
+import re
+import shlex
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any, get_args
 
 import typer
 
+import flip
+from flip.cli import options
+from flip.cli.options import privacy, running
+from flip.cli.outcome import reporting
+from flip.cli.simulate import submit
+from flip.errors import InputError
+from flip.mechanism import Adjacency, Budget, check_positive
+
+ServerPath = Annotated[Path, typer.Argument(metavar="DIR/server", help="The server's folder.", show_default=False)]
+SitePath = Annotated[Path, typer.Argument(metavar="DIR/SITE", help="The site's folder.", show_default=False)]
+SiteName = Annotated[str, typer.Argument(help="The site's name.", show_default=False)]
+
 
 def register(app: typer.Typer) -> None:
-    pass
+    deploy = typer.Typer(no_args_is_help=True, help="Set up a federation of separate machines, and manage its sites.")
+    deploy.command(epilog="Example: flip deploy init fed --host flip.example.org --port 8443 --clients a,b")(init)
+    deploy.command(epilog="Example: flip deploy add fed/server c")(add)
+    deploy.command(epilog="Example: flip deploy revoke fed/server c")(revoke)
+    deploy.command(epilog="Example: flip deploy status fed/server")(status)
+    app.add_typer(deploy, name="deploy", epilog="Example: flip deploy init fed --host localhost --clients a,b")
+    app.command(epilog="Example: flip server fed/server")(server)
+    app.command(epilog="Example: flip client fed/a --data notes.csv --labels no,yes --max-epsilon 8")(client)
+    app.command(epilog="Example: flip submit fed/server --eval-data public.csv --labels no,yes --epsilon 3")(submit)
+    app.command(epilog="Example: flip budget fed/a")(budget)
+
+
+def init(
+    directory: Annotated[Path, typer.Argument(metavar="DIR", help="Gets a folder a machine.", show_default=False)],
+    host: Annotated[str, typer.Option(help="The name or IP address at which sites reach the server.")],
+    clients: Annotated[str, typer.Option(help="The sites' names, with commas.")],
+    port: Annotated[int, typer.Option(min=1, max=65535, help="The one port that the server opens.")] = 8443,
+    as_json: options.Json = False,
+) -> None:
+    """Make the keys and certificates of a server and its sites."""
+    with reporting(as_json) as outcome:
+        from flip.runtime.deployment.folders import create_deployment
+
+        names = [name.strip() for name in clients.split(",")]
+        folder = create_deployment(directory, host=host, port=port, names=names)
+        outcome.result = {
+            "server": str(folder.path),
+            "sites": {name: str(folder.path.with_name(name)) for name in names},
+        }
+        print(
+            f"On {host}, keep {directory / 'server'} and run:\n  flip server {shlex.quote(str(directory / 'server'))}"
+        )
+        for name in names:
+            _hand_over(name, directory / name)
+
+
+def add(
+    folder: ServerPath,
+    name: SiteName,
+    out: Annotated[Path | None, typer.Option(help="Its new folder. Default: beside the server's.")] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Admit another site. A running server takes it at once."""
+    with reporting(as_json) as outcome:
+        from flip.runtime.deployment.folders import ServerFolder
+
+        server = ServerFolder.at(folder)
+        server.add_site(name, out := (out or server.path.resolve().parent / name).expanduser().absolute())
+        outcome.result = {"sites": {name: str(out)}}
+        _hand_over(name, out)
+
+
+def revoke(folder: ServerPath, name: SiteName, as_json: options.Json = False) -> None:
+    """Refuse a site's key from now on. A running server drops it at once."""
+    with reporting(as_json) as outcome:
+        from flip.runtime.deployment.folders import ServerFolder
+
+        ServerFolder.at(folder).revoke_site(name)
+        outcome.result = {"revoked": name}
+        print(f"The key of site {name} is revoked.")
+
+
+def status(folder: ServerPath, as_json: options.Json = False) -> None:
+    """Show which sites are connected, and the budget that each says it has left."""
+    with reporting(as_json) as outcome:
+        from flip.cli.display import print_rows
+        from flip.runtime.deployment.folders import ServerFolder
+        from flip.runtime.deployment.roster import site_statuses
+
+        sites = site_statuses(ServerFolder.at(folder), ask=True)
+        outcome.result = {"sites": [site.facts() for site in sites]}
+        print_rows([site.row() for site in sites])
+
+
+def server(
+    folder: ServerPath,
+    bind: Annotated[
+        str | None, typer.Option(help="The address to listen on. Default: all, unless the host is this machine alone.")
+    ] = None,
+) -> None:
+    """Let the sites connect, until it is stopped."""
+    with reporting(False), suppress(KeyboardInterrupt):
+        from flip.runtime.deployment.folders import ServerFolder
+        from flip.runtime.deployment.link import serve
+
+        serve(ServerFolder.at(folder), bind=bind)
+
+
+def client(
+    folder: SitePath,
+    max_epsilon: Annotated[float, privacy(help="The most that all runs together may ever spend here.")],
+    data: Annotated[Path | None, options.data(help="This site's file of texts and labels.")] = None,
+    text_column: options.TextColumn = None,
+    pair_column: options.PairColumn = None,
+    label_column: options.LabelColumn = None,
+    labels: options.Labels = None,
+    examples: Annotated[int | None, options.data(help="The size that you declare; it is checked at start-up.")] = None,
+    task: Annotated[str | None, options.data(help="For trials, in place of a file: demo, sst2, qnli, ...")] = None,
+    shard: Annotated[str | None, options.data(help="Its part of the task, such as 1/2. Default: all.")] = None,
+    partition: Annotated[str | None, options.data(help="How the task is split, as in flip simulate.")] = None,
+    seed: Annotated[int | None, options.data(help="Fixes that split, and nothing else. Default 0.")] = None,
+    max_examples: Annotated[int | None, options.data(help="Of the task, before it is split.")] = None,
+    glue_dir: Annotated[Path | None, options.data(help="GLUE's files. Default: FLIP_GLUE_DIR, else the hub.")] = None,
+    max_delta: Annotated[float, privacy(help="The same for delta. Default 1e-5.")] = 1e-5,
+    adjacency: Annotated[str, privacy(help="The one it accepts: add-remove (default), replace-one or zero-out.")] = (
+        "add-remove"
+    ),
+    allow_no_privacy: Annotated[bool, privacy("--allow-no-privacy", help="Accept runs that protect nothing.")] = False,
+    models: Annotated[
+        str | None, options.model(help="Hub names and local folders, with commas. Default: any on the hub.")
+    ] = None,
+    device: Annotated[str, running(help="auto (default), cpu, cuda or cuda:N.")] = "auto",
+    token_budget: Annotated[int | None, running(min=1, help="Tokens in a micro-batch; lower saves memory.")] = None,
+) -> None:
+    """Run one site: train for the server within this site's own budget, until it is stopped."""
+    with reporting(False), suppress(KeyboardInterrupt):
+        from flip.runtime.deployment.folders import SiteFolder
+
+        (site := SiteFolder(folder)).read()
+        cap = _cap(max_epsilon, max_delta)
+        columns = {"text_column": text_column, "pair_column": pair_column, "label_column": label_column}
+        trial = {"task": task, "partition": partition, "seed": seed, "max_examples": max_examples, "glue_dir": glue_dir}
+        if (data is None) == (task is None):
+            raise InputError("a site needs its data: give --data FILE or, for a trial, --task, and not both")
+        others = trial | {"shard": shard} if data else columns | {"labels": labels}
+        for name in [name for name, value in others.items() if value is not None]:
+            raise InputError(f"{name} does not go with --{'data' if data else 'task'}: leave it out")
+
+        from flip.clients.policy import Policy, allowed_models
+        from flip.clients.site_data import SiteData
+        from flip.runtime.deployment.site_process import serve
+        from flip.runtime.preview import choose_device
+        from flip.tasks.files.table import Layout
+
+        hub_models, model_folders = allowed_models(models)
+        policy = Policy(
+            cap=cap,
+            adjacency=_adjacency(adjacency),
+            allow_no_privacy=allow_no_privacy,
+            hub_models=hub_models,
+            model_folders=model_folders,
+            device=choose_device(device),
+            token_budget=token_budget,
+        )
+        if data:
+            layout = Layout(**columns, labels=tuple(labels.split(",")) if labels else None)
+            rows = SiteData.from_file(data, layout)
+        else:
+            number, count = _shard(shard or "1/1")
+            given = {name: value for name, value in trial.items() if value is not None}
+            rows = SiteData.from_task(flip.RunConfig(**given, clients=count), number)
+        rows.check_size(examples)
+        serve(site, policy, rows)
+
+
+def budget(folder: SitePath, as_json: options.Json = False) -> None:
+    """Show what a site has spent, run by run."""
+    with reporting(as_json) as outcome:
+        from flip.runtime.deployment.folders import SiteFolder
+
+        site = SiteFolder(folder)
+        name, account = site.read().name, site.ledger.read()
+        outcome.result = {"site": name, **account.facts()}
+        if not as_json:
+            print(f"Site {name}. {account.sentence()}")
+            for run in account.runs:
+                cost = f"epsilon {run.budget.epsilon:g}, delta {run.budget.delta:g}" if run.budget else "NO PRIVACY"
+                state = f"ended: {run.ended}" if run.ended else "open"
+                print(f"  {run.reserved_at.astimezone():%Y-%m-%d %H:%M}  {run.run_id}  {run.model}  {cost}  {state}")
+
+
+def _hand_over(name: str, folder: Path) -> None:
+    print(f"Move {folder} to site {name} by a private channel, keep no copy, and run there:")
+    print(f"  flip client {shlex.quote(str(folder))} --data FILE --labels A,B --max-epsilon E")
+
+
+def _cap(epsilon: float, delta: float) -> Budget:
+    check_positive("max_epsilon", epsilon)
+    if not 0 < delta < 1:
+        raise InputError(f"max_delta is {delta}: it must lie between 0 and 1, well below 1 / examples")
+    return Budget(epsilon=epsilon, delta=delta)
+
+
+def _adjacency(name: str) -> Any:
+    if name not in get_args(Adjacency):
+        raise InputError(f"adjacency is {name!r}: choose one of {', '.join(get_args(Adjacency))}")
+    return name
+
+
+def _shard(text: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"(\d+)/(\d+)", text)) or not 1 <= int(match[1]) <= int(match[2]):
+        raise InputError(f"shard is {text!r}: give its number and the number of shards, such as 1/2")
+    return int(match[1]), int(match[2])

@@ -14,7 +14,7 @@ from flip import wording
 from flip.cli.outcome import Outcome
 from flip.runtime.control import Progress
 from flip.runtime.observer import Observer
-from flip.summary import Summary
+from flip.summary import Skip, Summary
 
 MOST_CLIENTS_SHOWN = 20
 
@@ -38,6 +38,8 @@ class Display(Observer):
         self._summary: Summary | None = None
         self._turn: tuple[int, int] | None = None
         self._time_left = ""
+        self._absent: list[str] = []
+        self._skips_told: set[Skip] = set()
 
     def __enter__(self) -> Self:
         return self
@@ -54,13 +56,17 @@ class Display(Observer):
         else:
             print(f"Privacy  {wording.guarantee(summary.epsilon, summary.delta, summary.adjacency)}, ", end="")
             print(f"{summary.accountant} accountant, {summary.sampler} sampler")
+        if summary.correlation:
+            print(f"Noise    {summary.correlation.sentence()}")
         Console().print(_clients_table(summary))
+        self._tell_skips(summary)
 
     def starting(self, summary: Summary, progress: Progress) -> None:
         self._remember(summary)
-        self._outcome.advice = f"To continue within the same budget: flip resume {shlex.quote(str(summary.run))}"
+        self._skips_told |= set(summary.skipped)
         steps = progress.steps - progress.steps_done
-        print(f"Estimated time: about {wording.duration(progress.seconds_left)} for {steps} steps", file=sys.stderr)
+        if progress.seconds_left:
+            print(f"Estimated time: about {wording.duration(progress.seconds_left)} for {steps} steps", file=sys.stderr)
         self._show(progress)
         self._bars.start()
 
@@ -74,14 +80,23 @@ class Display(Observer):
         self._bars.advance(self._client_bar)
         self._show(progress)
 
+    def advanced(self, progress: Progress) -> None:
+        self._show(progress)
+
+    def waiting(self, absent: list[str]) -> None:
+        if absent and absent != self._absent:
+            print(f"Waiting for {', '.join(absent)} to connect", file=sys.stderr)
+        self._absent = absent
+
     def changed(self, summary: Summary) -> None:
+        self._tell_skips(summary)
         if self._summary and summary.rounds > self._summary.rounds:
             parts = [f"Round {summary.rounds}/{summary.planned_rounds}", _metrics(summary)]
             if summary.epsilon is not None:
                 parts.append(f"epsilon {wording.rounded_up(summary.epsilon)} ({summary.adjacency})")
             if summary.rounds < summary.planned_rounds:
                 parts.append(self._time_left)
-            print("  ".join(parts), file=sys.stderr)
+            print("  ".join(filter(None, parts)), file=sys.stderr)
         self._remember(summary)
 
     def conclude(self, summary: Summary) -> None:
@@ -93,7 +108,8 @@ class Display(Observer):
         if summary.status == "paused":
             print(f"Paused after round {summary.rounds}. {self._outcome.advice}")
             return
-        print(f"\nCompleted {summary.rounds} rounds of {summary.task}\nResult   {_metrics(summary)}")
+        print(f"\nCompleted {summary.rounds} rounds of {summary.task}")
+        print(f"Result   {_metrics(summary) or 'no evaluation set'}")
         if summary.epsilon is None:
             print("Privacy  NONE")
         else:
@@ -105,10 +121,24 @@ class Display(Observer):
     def _remember(self, summary: Summary) -> None:
         self._summary = summary
         self._outcome.result = summary.model_dump(mode="json")
+        resuming = f"To continue within the same budget: flip resume {shlex.quote(str(summary.run))}"
+        self._outcome.advice = "" if summary.diverged else resuming
+
+    def _tell_skips(self, summary: Summary) -> None:
+        for skip in [skip for skip in summary.skipped if skip not in self._skips_told]:
+            self._skips_told.add(skip)
+            print(f"Warning: {skip.sentence()}", file=sys.stderr)
 
     def _show(self, progress: Progress) -> None:
-        self._time_left = f"about {wording.duration(progress.seconds_left)} left"
+        self._time_left = f"about {wording.duration(progress.seconds_left)} left" if progress.seconds_left else ""
         self._bars.update(self._run_bar, total=progress.steps, completed=progress.steps_done, note=self._time_left)
+
+
+def print_rows(rows: list[dict[str, str]]) -> None:
+    table = Table(*next(iter(rows), ()), box=box.SIMPLE_HEAD)
+    for row in rows:
+        table.add_row(*row.values())
+    Console().print(table)
 
 
 def _metrics(summary: Summary) -> str:
@@ -121,7 +151,7 @@ def _clients_table(summary: Summary) -> Table:
         table.add_column(heading, justify="right")
     for client in summary.clients[:MOST_CLIENTS_SHOWN]:
         table.add_row(
-            str(client.client),
+            client.name or str(client.client),
             f"{client.examples:,}",
             f"{client.steps:,}",
             f"{client.noise_multiplier:g}",

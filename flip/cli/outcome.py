@@ -12,7 +12,7 @@ from typing import Any
 
 import typer
 
-from flip.errors import Divergence, InputError, RunError
+from flip.errors import InputError, RunError
 
 FAILED = 1
 BAD_INPUT = 2
@@ -53,8 +53,7 @@ def reporting(as_json: bool) -> Iterator[Outcome]:
         status = BAD_INPUT if isinstance(error, InputError) else FAILED
         outcome.result |= {"status": "failed", "error": str(error)}
         logger.debug("Traceback", exc_info=True)
-        advice = "" if isinstance(error, Divergence) else outcome.advice
-        print(f"Error: {error}\n{advice}".strip(), file=sys.stderr)
+        print(f"Error: {error}\n{outcome.advice}".strip(), file=sys.stderr)
     if as_json:
         print(json.dumps(outcome.result))
     if status:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from typing import Protocol
 
 from flwr.app import Context, Error, Message
 from flwr.clientapp import ClientApp
@@ -9,20 +10,23 @@ from flwr.clientapp.typing import ClientAppCallable
 from flwr.common.constant import ErrorCode
 
 from flip import wire
-from flip.clients.client import Client
-from flip.clients.ledger import Refusal
+from flip.clients.refusal import Refusal
+from flip.clients.site import Site
+from flip.terms import Receipt
 
 logger = logging.getLogger(__name__)
 
 FAILURE = "it failed with an error that only its own log shows"
 
 
-def create_client_app(open_client: Callable[[Context], Client]) -> ClientApp:
-    app = ClientApp(mods=[_keep_errors_local])
+class Participant(Protocol):
+    def reserve(self, proposal: wire.Proposal) -> Receipt: ...
 
-    @app.query()
-    def introduce(message: Message, context: Context) -> Message:
-        return Message(wire.encode(open_client(context).introduce()), reply_to=message)
+    def train(self, request: wire.RoundRequest, weights: wire.Weights) -> wire.Release: ...
+
+
+def create_client_app(open_client: Callable[[Context], Participant]) -> ClientApp:
+    app = ClientApp(mods=[_keep_errors_local])
 
     @app.query("reserve")
     def reserve(message: Message, context: Context) -> Message:
@@ -31,9 +35,29 @@ def create_client_app(open_client: Callable[[Context], Client]) -> ClientApp:
 
     @app.train()
     def train(message: Message, context: Context) -> Message:
-        request = wire.decode(wire.RoundRequest, message.content)
-        release = open_client(context).train(request, wire.decode_tensors(message.content))
+        request, weights = wire.decode(wire.RoundRequest, message.content), wire.take_tensors(message.content)
+        release = open_client(context).train(request, weights)
+        del weights
         return Message(wire.encode(release.receipt, wire.encode_tensors(release.update)), reply_to=message)
+
+    return app
+
+
+def create_site_app(site: Site) -> ClientApp:
+    """The same app, with what a site is asked before and after a run."""
+    app = create_client_app(lambda _: site)
+
+    @app.query("introduce")
+    def introduce(message: Message, context: Context) -> Message:
+        return Message(wire.encode(site.introduce()), reply_to=message)
+
+    @app.query("check")
+    def check(message: Message, context: Context) -> Message:
+        return Message(wire.encode(site.check(wire.decode(wire.Proposal, message.content))), reply_to=message)
+
+    @app.query("close")
+    def close(message: Message, context: Context) -> Message:
+        return Message(wire.encode(site.close(wire.decode(wire.Proposal, message.content))), reply_to=message)
 
     return app
 
@@ -42,8 +66,10 @@ def _keep_errors_local(message: Message, context: Context, handle: ClientAppCall
     """Flower would send an exception's text to the server, and that text could quote an example."""
     try:
         return handle(message, context)
-    except Refusal as refusal:
-        return Message(Error(ErrorCode.MOD_FAILED_PRECONDITION, str(refusal)), reply_to=message)
+    except (Refusal, wire.Unreadable) as refusal:
+        reason = str(refusal) if isinstance(refusal, Refusal) else f"the request {refusal}"
+        logger.info("Refused a request: %s", wire.printable(reason))
+        return Message(Error(ErrorCode.MOD_FAILED_PRECONDITION, reason), reply_to=message)
     except Exception as error:
         logger.error(
             "Log of client %s: %s: %s",

@@ -2,15 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 
-from flip.clients.ledger import Entry, Ledger, Refusal, Reservation
+from flip.clients.ledger import Entry, Ledger, Reservation
+from flip.clients.refusal import Refusal
 from flip.engine.examples import Examples
 from flip.engine.learner import Learner
 from flip.engine.optimizer import State
 from flip.engine.trainer import Trainer
 from flip.terms import Receipt
-from flip.wire import Introduction, Proposal, Release, RoundRequest, Weights
+from flip.wire import Proposal, Release, RoundRequest, Weights
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,10 +21,8 @@ class Client:
     examples: Examples
     learner: Learner
     ledger: Ledger
+    fingerprint: str | None = None  # of its data; by default that of the examples
     on_step: Callable[[], None] = lambda: None  # for the client's own screen
-
-    def introduce(self) -> Introduction:
-        return Introduction(client=self.number, examples=len(self.examples))
 
     def reserve(self, proposal: Proposal) -> Receipt:
         """Freeze the terms and the data for this run, and say how much of its budget is spent."""
@@ -49,18 +47,18 @@ class Client:
             return release
 
     def _reservation(self, entry: Entry, request: Proposal) -> Reservation:
-        reservation = entry.reservation
+        reservation, fingerprint = entry.reservation, self.fingerprint or self.examples.fingerprint()
         if reservation is None:
             reservation = Reservation(
                 run_id=request.run_id,
                 terms=request.terms,
                 plan=request.terms.plan(len(self.examples)),
-                data_fingerprint=self._fingerprint,
+                data_fingerprint=fingerprint,
             )
             self.ledger.reserve(reservation)
         if (request.run_id, request.terms) != (reservation.run_id, reservation.terms):
             raise Refusal("the settings differ from those for which it reserved its budget")
-        if self._fingerprint != reservation.data_fingerprint:
+        if fingerprint != reservation.data_fingerprint:
             raise Refusal("its data has changed since the run began")
         return reservation
 
@@ -84,7 +82,3 @@ class Client:
         del trainer  # frees the optimiser's moments before the update is formed
         trained = self.learner.parameters.snapshot()
         return Release(receipt, {name: tensor.sub_(weights[name]) for name, tensor in trained.items()}), state
-
-    @cached_property
-    def _fingerprint(self) -> str:
-        return self.examples.fingerprint()

@@ -4,27 +4,27 @@ They are one file, replaced atomically before a reply is sent. So a round either
 repeat gets, or never left the client and can be redone at no charge.
 """
 
-from collections.abc import Iterator
+import json
+import zlib
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
+import torch
 from filelock import FileLock
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
+from flip.clients.refusal import Refusal
 from flip.engine.optimizer import State
-from flip.errors import RunError
 from flip.mechanism import Plan
 from flip.storage import replacing
 from flip.terms import Receipt, Record, Terms
 from flip.wire import Release, Weights
 
 _STATE = "state/"  # sets the trainer's secrets apart from the tensors of the reply
-
-
-class Refusal(RunError):
-    """A client declines a request. The text goes to the server, so it is fixed and holds nothing private."""
+_ENTRY = ""  # among the checksums, where no tensor has this name
 
 
 class Reservation(Record):
@@ -51,27 +51,31 @@ class Ledger:
         self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._write(Entry(), {})
 
+    def exists(self) -> bool:
+        return self._path.exists()
+
     def locked(self) -> FileLock:
         """Copies of one run folder share their ledgers, and must not both spend from them."""
-        if not self._path.exists():
+        if not self.exists():
             raise Refusal(
-                "its ledger is missing, so the budget already spent is unknown. Resume as the user, on the machine "
-                "and with the FLIP_STATE_DIR that started the run; if a copy of this run finished, its budget is gone"
+                "its ledger is missing, so the budget already spent is unknown. A simulation resumes as the user, on "
+                "the machine and with the FLIP_STATE_DIR that started it; if a copy of it finished, its budget is gone"
             )
         return FileLock(self._path.with_suffix(".lock"), mode=0o600)
 
     def read(self) -> Entry:
-        with self._open() as file:
-            return Entry.model_validate_json(file.metadata()["entry"])
+        with self._open() as (file, checksums):
+            entry = file.metadata()["entry"]
+            if checksums and zlib.crc32(entry.encode()) != checksums[_ENTRY]:
+                raise ValueError("the entry has changed")
+            return Entry.model_validate_json(entry)
 
     def read_update(self) -> Weights:
-        with self._open() as file:
-            return {name: file.get_tensor(name) for name in file.offset_keys() if not name.startswith(_STATE)}
+        return self._read_tensors(lambda name: not name.startswith(_STATE))
 
     def read_state(self) -> State:
-        with self._open() as file:
-            names = [name for name in file.offset_keys() if name.startswith(_STATE)]
-            return {name.removeprefix(_STATE): file.get_tensor(name) for name in names}
+        state = self._read_tensors(lambda name: name.startswith(_STATE))
+        return {name.removeprefix(_STATE): tensor for name, tensor in state.items()}
 
     def reserve(self, reservation: Reservation) -> None:
         self._write(Entry(reservation=reservation), {})
@@ -80,17 +84,36 @@ class Ledger:
         tensors = release.update | {_STATE + name: tensor for name, tensor in state.items()}
         self._write(Entry(reservation=reservation, last_receipt=release.receipt), tensors)
 
-    def _write(self, entry: Entry, update: Weights) -> None:
+    def _write(self, entry: Entry, tensors: Weights) -> None:
+        text = entry.model_dump_json()
+        checksums = {_ENTRY: zlib.crc32(text.encode())} | {name: _checksum(each) for name, each in tensors.items()}
         with replacing(self._path) as draft:
-            save_file(update, draft, metadata={"entry": entry.model_dump_json()})
+            save_file(tensors, draft, metadata={"entry": text, "checksums": json.dumps(checksums)})
             draft.chmod(0o600)
 
+    def _read_tensors(self, wanted: Callable[[str], bool]) -> Weights:
+        """A noise stream that came back changed or in part would no longer be the one that is accounted for."""
+        with self._open() as (file, checksums):
+            tensors = {name: file.get_tensor(name) for name in file.offset_keys() if wanted(name)}
+            if checksums and any(_checksum(tensor) != checksums[name] for name, tensor in tensors.items()):
+                raise ValueError("a tensor has changed")
+            return tensors
+
     @contextmanager
-    def _open(self) -> Iterator[Any]:
+    def _open(self) -> Iterator[tuple[Any, dict[str, int]]]:
         try:
             with safe_open(self._path, "pt") as file:
-                yield file
-        except (OSError, ValueError, KeyError, TypeError, SafetensorError):
+                metadata = file.metadata()
+                checksums = json.loads(metadata.get("checksums", "{}"))
+                # The first ledgers had no checksums, and no state to lose.
+                if set(metadata) != {"entry"} and set(checksums) != {_ENTRY, *file.offset_keys()}:
+                    raise ValueError("a tensor is missing")
+                yield file, checksums
+        except (OSError, ValueError, KeyError, TypeError, AttributeError, SafetensorError):
             raise Refusal(
                 "its ledger is damaged or from a newer flip, so the budget already spent is unknown"
             ) from None
+
+
+def _checksum(tensor: torch.Tensor) -> int:
+    return zlib.crc32(tensor.cpu().reshape(-1).view(torch.uint8).numpy().data) if tensor.numel() else 0

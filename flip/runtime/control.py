@@ -1,10 +1,13 @@
-"""What a simulation keeps outside its shareable folder: ledgers, progress, and a request to stop."""
+"""What a run keeps outside its shareable folder: simulated clients' ledgers, progress, and a request to stop."""
 
 import shutil
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from flip.clients.ledger import Ledger
+from flip.config import RunConfig
+from flip.errors import InputError
 from flip.storage import state_home
 from flip.terms import Record
 
@@ -25,8 +28,8 @@ class Pace:
         self._started = time.monotonic()
         self._taken = 0
 
-    def step(self) -> None:
-        self._taken += 1
+    def step(self, count: int = 1) -> None:
+        self._taken += count
 
     def progress(self) -> Progress:
         start, taken = self._start, self._taken
@@ -34,8 +37,14 @@ class Pace:
             return start
         done = min(start.steps, start.steps_done + taken)
         estimated = start.seconds_left / max(1, start.steps - start.steps_done)
-        a_step = (time.monotonic() - self._started + 5 * estimated) / (taken + 5)
+        weight = 5 if estimated else 0  # a deployment has no first estimate
+        a_step = (time.monotonic() - self._started + weight * estimated) / (taken + weight)
         return Progress(steps_done=done, steps=start.steps, seconds_left=a_step * (start.steps - done))
+
+
+def check_quorum(config: RunConfig) -> None:
+    if config.quorum and config.quorum > config.clients_a_round:
+        raise InputError(f"quorum is {config.quorum}, but a round has {config.clients_a_round} clients: lower quorum")
 
 
 class RunControl:
@@ -43,6 +52,9 @@ class RunControl:
         self.run_id = run_id
         self._folder = state_home() / "simulations" / run_id
         self._published = 0.0
+
+    def create(self) -> None:
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
 
     def ledger(self, client: int) -> Ledger:
         return Ledger(self._folder / f"client-{client}.safetensors")
@@ -71,6 +83,18 @@ class RunControl:
 
     def stop_requested(self) -> bool:
         return (self._folder / "stop").exists()
+
+    def stop_if_asked(self) -> None:
+        if self.stop_requested():
+            raise KeyboardInterrupt
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """A request to stop is for this attempt only."""
+        try:
+            yield
+        finally:
+            self.withdraw_stop()
 
     def withdraw_stop(self) -> None:
         (self._folder / "stop").unlink(missing_ok=True)

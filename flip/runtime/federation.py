@@ -1,125 +1,97 @@
-"""Puts a server and its clients together in this process, around one model."""
+"""Puts a server and its simulated clients together: in this process around one model, or on Ray."""
 
-import platform
 from functools import partial
-from importlib.metadata import version
-from typing import Any
 
 from flip.clients.app import create_client_app
 from flip.clients.client import Client
 from flip.engine.examples import Examples
-from flip.engine.settings import OptimizerSettings, default_learning_rate
 from flip.runs import RunFolder
-from flip.runtime.control import Pace, Progress, RunControl
+from flip.runtime.control import Pace, RunControl
 from flip.runtime.estimate import estimate_seconds
-from flip.runtime.local_grid import run_in_process
+from flip.runtime.local_grid import LocalGrid, run_server_app
 from flip.runtime.observer import Observer
-from flip.runtime.preview import Preview
-from flip.server.app import create_server_app
-from flip.server.coordinator import Coordinator, chosen_clients
-from flip.server.global_model import GlobalModel
+from flip.runtime.ray_engine import Workload, ray_grid
+from flip.runtime.server_side import ServerSide
+from flip.server.asking import Member
 from flip.summary import Summary
-from flip.tasks.models import Checkpoint
-
-_RECORDED_PACKAGES = ["flip-dp", "torch", "transformers", "flwr", "dp-accounting", "numpy", "scipy"]
+from flip.tasks import hub
 
 
-class LocalFederation:
-    """Making one checks all that is left to check, and writes nothing."""
+class Simulation:
+    def __init__(self, server: ServerSide, control: RunControl, folder: RunFolder, observer: Observer) -> None:
+        self._server = server
+        self._control = control
+        self._folder = folder
+        self._observer = observer
 
-    def __init__(self, preview: Preview) -> None:
-        self._preview = preview
-        config = preview.config
-        self._checkpoint = checkpoint = Checkpoint(preview.planned.model, config.max_length)
-        self._model = GlobalModel(
-            checkpoint,
-            preview.task,
-            config.recipe(),
-            seed=config.seed,
-            device=preview.device,
-            token_budget=config.token_budget,
-        )
-        usual_momentum = 0.9 if config.optimizer == "adam" else 0.0
-        self._optimizer = OptimizerSettings(
-            name=config.optimizer,
-            learning_rate=config.learning_rate
-            or default_learning_rate(config.optimizer, width=checkpoint.width, private=not config.no_privacy),
-            momentum=usual_momentum if config.momentum is None else config.momentum,
-            weight_decay=config.weight_decay,
-        )
-        self.config = config.replace(
-            model=checkpoint.reference, learning_rate=self._optimizer.learning_rate, momentum=self._optimizer.momentum
-        )
-
-    def run(self, control: RunControl, folder: RunFolder, observer: Observer) -> Summary:
+    def run(self) -> Summary:
         """From wherever the folder stands to the last round."""
-        preview = self._preview
-        summary = folder.current_summary(preview.unstarted(folder.path))
-        summary = summary.changed(status="running", error=None, diverged=False, backend=preview.planned.backend)
-        folder.write_summary(summary)
-        folder.write_environment(self._environment())
+        server = self._server
+        summary = server.begin(self._folder)
+        train = server.checkpoint.tokenize(server.preview.task.train)
+        if server.config.engine == "local":
+            pace = self._start(train, summary, workers=1)
+            return self._coordinate(self._local_grid(train, pace), summary, None)
+        with ray_grid(self._workload(train), server.config) as grid:
+            return self._coordinate(grid, summary, self._start(train, summary, workers=grid.workers))
 
-        train = self._checkpoint.tokenize(preview.task.train)
-        pace = self._pace(train, summary)
-        control.publish(pace.progress())
-        observer.starting(summary, pace.progress())
+    def _coordinate(self, grid: LocalGrid, summary: Summary, pace: Pace | None) -> Summary:
+        coordinator = self._server.coordinator(
+            proposal=self._server.proposals(self._control.run_id),
+            members={node: Member(node=node, title=f"client {node}") for node in grid.get_node_ids()},
+            summary=summary,
+            folder=self._folder,
+            control=self._control,
+            observer=self._observer,
+            pace=pace,
+        )
+        run_server_app(coordinator, grid)
+        return coordinator.summary
 
+    def _local_grid(self, train: Examples, pace: Pace) -> LocalGrid:
         def stepped(client: int) -> None:
             pace.step()
-            control.publish(pace.progress())
-            observer.stepped(client, pace.progress())
-            if control.stop_requested():
-                raise KeyboardInterrupt
+            self._control.publish(pace.progress())
+            self._observer.stepped(client, pace.progress())
+            self._control.stop_if_asked()
 
         clients = {
             number: Client(
                 number=number,
                 examples=train.select(shard),
-                learner=self._model.learner,
-                ledger=control.ledger(number),
+                learner=self._server.model.learner,
+                ledger=self._control.ledger(number),
                 on_step=partial(stepped, number),
             )
-            for number, shard in enumerate(preview.shards, start=1)
+            for number, shard in enumerate(self._server.preview.shards, start=1)
         }
-        coordinator = Coordinator(
-            run_id=control.run_id,
-            config=self.config,
-            optimizer=self._optimizer,
-            folder=folder,
-            model=self._model,
-            summary=summary,
-            on_change=observer.changed,
-        )
-        run_in_process(
-            create_server_app(lambda _: coordinator),
-            create_client_app(lambda context: clients[context.node_id]),
-            clients=len(clients),
-        )
-        return coordinator.summary
+        return LocalGrid(create_client_app(lambda context: clients[context.node_id]), len(clients))
 
-    def _pace(self, train: Examples, summary: Summary) -> Pace:
-        rounds = self.config.rounds
-        a_round = {client.client: client.planned_steps // rounds for client in self._preview.planned.clients}
-        in_all = sum(a_round[client] for round in range(1, rounds + 1) for client in chosen_clients(self.config, round))
-        done = min(in_all, sum(client.steps for client in summary.clients))
-        evaluated = sum(len(examples.tokens) for examples in self._model.evaluation.values())
+    def _workload(self, train: Examples) -> Workload:
+        server = self._server
+        return Workload(
+            model=hub.model_folder(server.checkpoint.reference, weights=True),
+            max_length=server.config.max_length,
+            label_names=server.preview.task.label_names,
+            recipe=server.model.recipe,
+            token_budget=server.config.token_budget,
+            train=train,
+            shards=server.preview.shards,
+            control=self._control,
+        )
+
+    def _start(self, train: Examples, summary: Summary, *, workers: int) -> Pace:
+        server, start = self._server, self._server.progress(summary)
+        evaluated = sum(len(examples.tokens) for examples in server.model.evaluation.values())
         seconds = estimate_seconds(
-            self._model.learner,
+            server.model.learner,
             like=train,
-            steps=in_all - done,
+            # Workers on processors share the cores that this estimate is measured on.
+            steps=(start.steps - start.steps_done) // (workers if server.preview.device.type == "cuda" else 1),
             batch_size=summary.batch_size,
-            evaluated_tokens=evaluated * (rounds - summary.rounds),
+            evaluated_tokens=evaluated * (server.config.rounds - summary.rounds),
         )
-        return Pace(Progress(steps_done=done, steps=in_all, seconds_left=seconds))
-
-    def _environment(self) -> dict[str, Any]:
-        return {
-            "versions": {
-                "python": platform.python_version(),
-                **{package: version(package) for package in _RECORDED_PACKAGES},
-            },
-            "platform": platform.platform(),
-            "device": str(self._preview.device),
-            "backend": self._preview.planned.backend,
-            "model_revision": self._checkpoint.revision,
-        }
+        pace = Pace(start.model_copy(update={"seconds_left": seconds}))
+        self._control.publish(pace.progress())
+        self._observer.starting(summary, pace.progress())
+        return pace

@@ -33,7 +33,8 @@ class Launch:
             self._folder.mkdir()
             settings = self._folder / "settings.toml"
             settings.write_text(config.to_toml(), encoding="utf-8")
-            self._spawn("simulate", str(settings), f"--out={self.run}")
+            command = ["submit", str(config.deployment)] if config.deployment else ["simulate"]
+            self._spawn(*command, str(settings), f"--out={self.run}")
 
     def resume(self) -> None:
         _launches().mkdir(mode=0o700, parents=True, exist_ok=True)

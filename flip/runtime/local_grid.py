@@ -3,29 +3,34 @@
 import uuid
 from collections.abc import Iterable, Iterator
 from copy import deepcopy
+from typing import TYPE_CHECKING
 
 from flwr.app import ArrayRecord, Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.common.constant import ErrorCode
-from flwr.serverapp import Grid, ServerApp
+from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
+
+from flip.server.app import create_server_app
+
+if TYPE_CHECKING:
+    from flip.server.coordinator import Coordinator
 
 _RUN_ID = 1
 _SERVER_NODE = 0
 
 
-def run_in_process(server_app: ServerApp, client_app: ClientApp, *, clients: int) -> None:
-    """The clients' node ids are 1 to `clients`."""
-    # Flower's own runtimes set these, and no Message can be made without them.
-    TaskIdentity.task_id, TaskIdentity.run_id, TaskIdentity.node_id = 1, _RUN_ID, _SERVER_NODE
-    server_app(LocalGrid(client_app, clients), _context(_SERVER_NODE))
+def run_server_app(coordinator: "Coordinator", grid: Grid) -> None:
+    create_server_app(lambda _: coordinator)(grid, _context(_SERVER_NODE))
 
 
 class LocalGrid(Grid):
-    """A client runs when its reply is asked for, so only one reply is in memory at a time."""
+    """A client runs when its reply is asked for, so only one reply is in memory at a time. Nodes count from 1."""
 
     def __init__(self, client_app: ClientApp, clients: int) -> None:
+        # Flower's own runtimes set these, and no Message can be made without them.
+        TaskIdentity.task_id, TaskIdentity.run_id, TaskIdentity.node_id = 1, _RUN_ID, _SERVER_NODE
         self._client_app = client_app
         self._contexts = {node: _context(node) for node in range(1, clients + 1)}
         self._waiting: dict[str, Message] = {}
@@ -53,6 +58,8 @@ class LocalGrid(Grid):
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
         pushed = {uuid.uuid4().hex: message for message in messages}
+        for message_id, message in pushed.items():
+            message.metadata.__dict__["_message_id"] = message_id  # as Flower's grids do; a reply refers to it
         self._waiting |= pushed
         return list(pushed)
 

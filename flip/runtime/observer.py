@@ -1,4 +1,4 @@
-"""How a simulation tells its own operator what is happening. None of it enters the run folder."""
+"""How a run tells its own operator what is happening. None of it enters the run folder."""
 
 from flip.runtime.control import Progress
 from flip.summary import Summary
@@ -16,5 +16,11 @@ class Observer:
     def stepped(self, client: int, progress: Progress) -> None:
         """A client took a step."""
 
+    def advanced(self, progress: Progress) -> None:
+        """A client whose steps are out of sight finished a round."""
+
+    def waiting(self, absent: list[str]) -> None:
+        """Replies are due; these clients owe one and are not connected."""
+
     def changed(self, summary: Summary) -> None:
-        """A release arrived, a round finished or the run ended."""
+        """Epsilon rose, a round finished or the run ended."""

@@ -1,14 +1,15 @@
-"""The entry points: start a simulated federation, or finish one that was cut short."""
+"""The entry points: start a federation, or finish one that was cut short."""
 
 import secrets
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from flip.config import RunConfig
-from flip.errors import RunError
+from flip.errors import InputError, RunError
 from flip.run_index import new_run_name, register
 from flip.runs import RunFolder
-from flip.runtime.control import RunControl
+from flip.runtime.control import RunControl, check_quorum
 from flip.runtime.observer import Observer
 from flip.runtime.preview import Preview, preview
 from flip.storage import state_home
@@ -16,66 +17,86 @@ from flip.summary import Summary
 from flip.tasks.loading import load_task, with_absolute_paths
 
 if TYPE_CHECKING:
-    from flip.runtime.federation import LocalFederation
+    from flip.runtime.server_side import ServerSide
 
 
 def simulate(config: RunConfig, *, observer: Observer | None = None) -> Summary:
-    """Run a federation in this process, or with `dry_run` only plan it.
+    """Run a federation on this machine, or on the sites of `deployment`; with `dry_run`, only plan it.
 
     Raises InputError for a wrong setting or file, before anything is written, and RunError if the run fails.
     """
     observer = observer or Observer()
-    run_id = secrets.token_hex(16)
     folder = RunFolder(config.out or Path("runs") / new_run_name(config))
     if not config.dry_run:
         folder.check_vacant()
     config = with_absolute_paths(config)
-    planned = preview(config, load_task(config))
-    observer.planned(planned.planned)
+    if config.deployment:
+        from flip.runtime.deployment import submission
+
+        return submission.submit(config, folder, observer)
+
+    planned = _plan(config, observer)
     if config.dry_run:
         return planned.planned
-
-    federation = _assemble(planned)
+    server, control = _assemble(planned), RunControl(secrets.token_hex(16))
     with folder.locked():
         try:
-            for client in range(1, config.clients + 1):
-                RunControl(run_id).ledger(client).create()
+            for client in range(1, planned.config.clients + 1):
+                control.ledger(client).create()
         except OSError as error:
             raise RunError(f"cannot keep ledgers in {state_home()}: {error.strerror}. Set FLIP_STATE_DIR") from error
-        folder.create(run_id, federation.config)
-        return _finish(federation, run_id, folder, observer)
+        folder.create(control.run_id, server.config)
+        return _finish(server, control, folder, observer)
 
 
-def resume(run: Path | str, *, observer: Observer | None = None) -> Summary:
-    """Finish a run from its last checkpoint, within the budget that it began with. A completed run is left as it is."""
+def resume(
+    run: Path | str, *, quorum: int | None = None, round_timeout: float | None = None, observer: Observer | None = None
+) -> Summary:
+    """Finish a run from its last checkpoint, within the budget that it began with. A completed run is left as it is.
+
+    `quorum` and `round_timeout` take the place of the run's own, this time.
+    """
     observer = observer or Observer()
     folder = RunFolder(Path(run))
     run_id, config = folder.read_config()
+    patience = {"quorum": quorum, "round_timeout": round_timeout}
+    config = config.replace(**{name: value for name, value in patience.items() if value is not None})
+    control = RunControl(run_id)
     with folder.locked():
         summary = folder.read_summary()
         if summary and summary.status == "completed":
-            RunControl(run_id).delete()
+            control.delete()
             return summary
-        RunControl(run_id).withdraw_stop()  # one that a killed process never saw
-        planned = preview(config, load_task(config))
-        observer.planned(planned.planned)
-        return _finish(_assemble(planned), run_id, folder, observer)
+        control.withdraw_stop()  # one that a killed process never saw
+        if config.deployment:
+            from flip.runtime.deployment import submission
+
+            return submission.resume(config, run_id, folder, observer)
+        return _finish(_assemble(_plan(config, observer)), control, folder, observer)
 
 
-def _assemble(planned: Preview) -> "LocalFederation":
+def _plan(config: RunConfig, observer: Observer) -> Preview:
+    if config.engine == "ray" and not config.dry_run and not find_spec("ray"):
+        raise InputError("engine is 'ray', but Ray is not installed: pip install 'flip-dp[ray]', or use engine local")
+    planned = preview(config, load_task(config))
+    check_quorum(planned.config)
+    observer.planned(planned.planned)
+    return planned
+
+
+def _assemble(planned: Preview) -> "ServerSide":
     # transformers takes seconds to import, which a dry run or a wrong setting should not wait for.
-    from flip.runtime.federation import LocalFederation
+    from flip.runtime.server_side import ServerSide
 
-    return LocalFederation(planned)
+    return ServerSide(planned)
 
 
-def _finish(federation: "LocalFederation", run_id: str, folder: RunFolder, observer: Observer) -> Summary:
-    register(run_id, folder, federation.config)
-    control = RunControl(run_id)
-    try:
-        summary = federation.run(control, folder, observer)
-    finally:
-        control.withdraw_stop()
+def _finish(server: "ServerSide", control: RunControl, folder: RunFolder, observer: Observer) -> Summary:
+    from flip.runtime.federation import Simulation
+
+    register(control.run_id, folder, server.config)
+    with control.watching():
+        summary = Simulation(server, control, folder, observer).run()
     if summary.status == "completed":
         control.delete()
     return summary

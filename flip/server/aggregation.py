@@ -2,9 +2,12 @@
 
 import torch
 
-from flip.engine.parameters import shapes_of
-from flip.errors import Divergence, RunError
-from flip.wire import Weights
+from flip.errors import RunError
+from flip.wire import NOT_FINITE, Weights, check_tensors
+
+
+class NotFinite(RunError):
+    """If too many updates are, training has diverged."""
 
 
 class FederatedAverage:
@@ -13,12 +16,10 @@ class FederatedAverage:
         self._sums = {name: torch.zeros_like(tensor) for name, tensor in weights.items()}
         self._examples = 0
 
-    def add(self, update: Weights, *, examples: int, sender: str) -> None:
+    def add(self, update: Weights, *, examples: int) -> None:
         """A bad update changes nothing."""
-        if shapes_of(update) != shapes_of(self._weights):
-            raise RunError(f"{sender}: its update does not have the model's shape")
-        if not all(tensor.isfinite().all() for tensor in update.values()):
-            raise Divergence(f"{sender}: its update is")
+        if fault := check_tensors(update, like=self._weights):
+            raise (NotFinite if fault == NOT_FINITE else RunError)(f"its update {fault}")
         for name, total in self._sums.items():
             total.add_(update[name], alpha=examples)
         self._examples += examples

@@ -1,24 +1,30 @@
 """Runs the rounds of a federation over any Flower grid, from the run folder's last checkpoint."""
 
 import random
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
-from flwr.app import Message, MessageType, RecordDict
+from flwr.app import MessageType, RecordDict
 from flwr.serverapp import Grid
 
 from flip import wire
 from flip.config import RunConfig
-from flip.engine.settings import OptimizerSettings
 from flip.errors import Divergence, InputError, RunError
+from flip.mechanism import PrivacyPlan
 from flip.runs import RoundRecord, RunFolder
 from flip.server.aggregation import FederatedAverage
+from flip.server.asking import Absence, Asker, Faults, Member
 from flip.server.global_model import GlobalModel
-from flip.summary import Summary
-from flip.terms import Receipt, Terms
-from flip.wire import Introduction, Proposal, RoundRequest, Weights
+from flip.summary import Skip, Summary
+from flip.terms import Privacy, Receipt
+from flip.wire import Proposal, RoundRequest, Weights
+
+UNSEEN_RELEASE = (
+    "A client that missed a round may have trained in it all the same. Epsilon here covers every update that went "
+    "into the model; that client's own ledger counts its whole budget"
+)
 
 
 def chosen_clients(config: RunConfig, round: int) -> list[int]:
@@ -28,18 +34,26 @@ def chosen_clients(config: RunConfig, round: int) -> list[int]:
 
 @dataclass(kw_only=True)
 class Coordinator:
-    run_id: str
     config: RunConfig
-    optimizer: OptimizerSettings
+    proposal: Callable[[int], Proposal]  # for a client
+    members: Mapping[int, Member]
     folder: RunFolder
     model: GlobalModel
     summary: Summary
     on_change: Callable[[Summary], None]
+    on_release: Callable[[Receipt], None] = lambda receipt: None
+    on_wait: Callable[[list[str]], None] = lambda absent: None
+    _released: list[Receipt] = field(default_factory=list, init=False)  # since status.json was last written
+    _published_epsilon: float = field(default=0.0, init=False)
 
     def run(self, grid: Grid) -> None:
         """However it ends, status.json says so and counts every release that has arrived."""
+        config = self.config
+        asker = Asker(
+            grid=grid, members=self.members, quorum=config.quorum, timeout=config.round_timeout, on_wait=self.on_wait
+        )
         try:
-            self._run_rounds(grid)
+            self._run_rounds(asker)
         except KeyboardInterrupt:
             self._end_early("stopped", None)
             raise
@@ -54,99 +68,118 @@ class Coordinator:
             self._end_early("failed", f"the server failed: {type(error).__name__}: {error}")
             raise RunError(self.summary.error) from error
 
-    def _run_rounds(self, grid: Grid) -> None:
-        finished, checkpoint = self.folder.rewind()
-        weights = checkpoint or self.model.learner.parameters.snapshot()
-        metrics = finished[-1].metrics if finished else {}
-        self._publish(self.summary.changed(rounds=len(finished), metrics=metrics))
+    def _run_rounds(self, asker: Asker) -> None:
+        finished, weights = self.folder.rewind()
+        weights = weights or self.model.learner.parameters.snapshot()
+        self._publish(rounds=len(finished), metrics=finished[-1].metrics if finished else {})
 
-        members = self._meet(grid) if len(finished) < self.config.rounds else {}
-        self._reserve(grid, members)
+        if len(finished) < self.config.rounds:
+            self._reserve(asker)
         for round in range(len(finished) + 1, self.config.rounds + 1):
-            weights, receipts = self._train(grid, members, round, weights)
+            weights, receipts, faults = self._train(asker, round, weights)
             metrics, by_class = self.model.evaluate(weights)
             record = RoundRecord(round=round, metrics=metrics, class_accuracy=by_class, releases=receipts)
+            self._note_skips(round, faults)
             self.folder.commit_round(record, weights)
             self.folder.log(f"round {round} finished: {record.metrics}")
-            self._publish(self.summary.changed(rounds=round, metrics=record.metrics))
+            self._publish(rounds=round, metrics=record.metrics)
             if self.config.pause and round < self.config.rounds:
                 self._end_early("paused", None)
                 return
 
         self.folder.write_model(partial(self.model.export, weights))
         self.folder.log("completed")
-        self._publish(self.summary.changed(status="completed"))
+        self._publish(status="completed")
 
-    def _meet(self, grid: Grid) -> dict[int, Introduction]:
-        """Who is behind each node."""
-        names = {node: f"node {node}" for node in grid.get_node_ids()}
-        questions = [Message(RecordDict(), node, MessageType.QUERY) for node in names]
-        members = {node: wire.decode(Introduction, answer) for node, answer in _answers(grid, questions, names)}
-        if sorted(member.client for member in members.values()) != list(range(1, self.config.clients + 1)):
-            raise RunError(f"the run needs clients 1 to {self.config.clients}, each once, but others answered")
-        return members
-
-    def _reserve(self, grid: Grid, members: dict[int, Introduction]) -> None:
+    def _reserve(self, asker: Asker) -> None:
         """Every client, chosen or not, binds itself to its data and terms before any of them trains."""
-        names = {node: f"client {member.client}" for node, member in members.items()}
-        proposals = [
-            Message(wire.encode(self._proposal(member.client)), node, f"{MessageType.QUERY}.reserve")
-            for node, member in members.items()
-        ]
-        for node, answer in _answers(grid, proposals, names):
-            receipt = wire.decode(Receipt, answer)
+        clients, receipts = list(self.members), []
+        faults = asker.ask(
+            clients,
+            f"{MessageType.QUERY}.reserve",
+            lambda client: wire.encode(self.proposal(client)),
+            lambda client, answer: receipts.append(self._receipt(client, answer)),
+        )
+        asker.require_quorum(clients, faults)
+        for receipt in receipts:
             if receipt.steps < self.summary.clients[receipt.client - 1].steps:
-                raise RunError(f"{names[node]}: its ledger is older than the run, so it would spend its budget twice")
-            self.summary = self.summary.with_receipt(receipt)
-        self._publish(self.summary)
+                title = self.members[receipt.client].title
+                raise RunError(f"{title}: its ledger is older than the run, so it would spend its budget twice")
+        self._released += receipts
+        self._publish()
 
-    def _train(
-        self, grid: Grid, members: dict[int, Introduction], round: int, weights: Weights
-    ) -> tuple[Weights, tuple[Receipt, ...]]:
-        chosen = set(chosen_clients(self.config, round))
-        names = {
-            node: f"round {round}, client {each.client}" for node, each in members.items() if each.client in chosen
-        }
-        tensors = wire.encode_tensors(weights)
-        requests = [
-            Message(wire.encode(self._request(members[node].client, round), tensors), node, MessageType.TRAIN)
-            for node in names
+    def _train(self, asker: Asker, round: int, weights: Weights) -> tuple[Weights, tuple[Receipt, ...], Faults]:
+        clients, tensors = chosen_clients(self.config, round), wire.encode_tensors(weights)
+        average, receipts = FederatedAverage(weights), {}
+
+        def request(client: int) -> RecordDict:
+            return wire.encode(RoundRequest(**dict(self.proposal(client)), round=round), tensors)
+
+        def accept(client: int, answer: RecordDict) -> None:
+            receipt = self._receipt(client, answer)
+            self._count(receipt)  # spent from this moment, whether or not the update is of use
+            if receipt.round != round or receipt.steps < self.summary.clients[client - 1].steps:
+                raise RunError(f"its update is stale, from round {receipt.round}")
+            average.add(wire.take_tensors(answer), examples=receipt.plan.examples)
+            receipts[client] = receipt
+
+        faults = asker.ask(clients, MessageType.TRAIN, request, accept)
+        asker.require_quorum(clients, faults, f"round {round}, ")
+        return average.result(), tuple(receipts[client] for client in sorted(receipts)), faults
+
+    def _receipt(self, client: int, answer: RecordDict) -> Receipt:
+        """One that is for other terms would falsify the run's record."""
+        receipt, terms = wire.decode(Receipt, answer), self.proposal(client).terms
+        plan, privacy = receipt.plan, terms.privacy
+        if plan.examples != self.summary.clients[client - 1].examples:
+            raise RunError("its data has changed since the run began")
+        schedule = terms.schedule(plan.examples)
+        fits = (receipt.client, plan.batch_size, plan.steps) == (client, schedule.batch_size, schedule.steps)
+        if isinstance(privacy, Privacy) and isinstance(plan, PrivacyPlan) and receipt.epsilon is not None:
+            fits &= (plan.mechanism, plan.clip_norm) == (privacy.mechanism, privacy.clip_norm)
+            fits &= receipt.delta == privacy.budget.delta and 0 <= receipt.epsilon <= privacy.budget.epsilon
+        else:
+            fits &= not isinstance(privacy, Privacy) and not isinstance(plan, PrivacyPlan)
+            fits &= receipt.epsilon is None and receipt.delta is None
+        if not (fits and 0 <= receipt.steps <= plan.steps):
+            raise RunError("its receipt is not for the run's terms")
+        return receipt
+
+    def _count(self, receipt: Receipt) -> None:
+        """A line for each release. status.json grows with the clients, so it waits unless its epsilon would be low."""
+        self._released.append(receipt)
+        self.folder.add_release(receipt)
+        self.on_release(receipt)
+        if (receipt.epsilon or 0) > self._published_epsilon:
+            self._publish()
+
+    def _note_skips(self, round: int, faults: Faults) -> None:
+        if not faults:
+            return
+        skips = [
+            Skip(round=round, who=self.members[client].title, why=str(faults[client])) for client in sorted(faults)
         ]
-        average, receipts = FederatedAverage(weights), []
-        for node, answer in _answers(grid, requests, names):
-            receipt = wire.decode(Receipt, answer)
-            receipts.append(receipt)
-            # Spent from this moment, whether or not the round goes on to finish.
-            self._publish(self.summary.with_receipt(receipt))
-            average.add(wire.decode_tensors(answer), examples=members[node].examples, sender=names[node])
-        return average.result(), tuple(receipts)
+        for skip in skips:
+            self.folder.log(skip.sentence())
+        warnings = self.summary.warnings
+        if any(isinstance(fault, Absence) for fault in faults.values()) and not self.config.no_privacy:
+            warnings = tuple(dict.fromkeys([*warnings, UNSEEN_RELEASE]))
+        earlier = [skip for skip in self.summary.skipped if skip.round < round]
+        self._publish(skipped=(*earlier, *skips), warnings=warnings)
 
-    def _proposal(self, client: int) -> Proposal:
-        return Proposal(run_id=self.run_id, terms=Terms.from_config(self.config, client))
+    def _publish(self, **changes: object) -> None:
+        self._settle(**changes)
+        self.folder.write_summary(self.summary)
+        self._published_epsilon = self.summary.epsilon or 0
+        self.on_change(self.summary)
 
-    def _request(self, client: int, round: int) -> RoundRequest:
-        return RoundRequest(**dict(self._proposal(client)), round=round, optimizer=self.optimizer)
-
-    def _publish(self, summary: Summary) -> None:
-        self.summary = summary
-        self.folder.write_summary(summary)
-        self.on_change(summary)
+    def _settle(self, **changes: object) -> None:
+        self.summary = self.summary.with_receipts(self._released).changed(**changes)
+        self._released.clear()
 
     def _end_early(self, status: str, error: str | None) -> None:
-        self.summary = self.summary.changed(status=status, error=error)
+        self._settle(status=status, error=error)
         with suppress(OSError):  # a full disk must not hide the cause
             self.folder.write_summary(self.summary)
             self.folder.log(f"{status}: {error}" if error else status)
         self.on_change(self.summary)
-
-
-def _answers(grid: Grid, messages: Iterable[Message], names: dict[int, str]) -> Iterator[tuple[int, RecordDict]]:
-    """Each node's answer as it arrives. Flower passes over errors and silence; here either one fails the run."""
-    waiting = dict(names)
-    for reply in grid.send_and_receive(messages):
-        name = waiting.pop(reply.metadata.src_node_id)
-        if reply.has_error():
-            raise RunError(f"{name}: {reply.error.reason}")
-        yield reply.metadata.src_node_id, reply.content
-    if waiting:
-        raise RunError(f"{'; '.join(waiting.values())}: no reply")

@@ -16,7 +16,7 @@ CONFIG = RunConfig(rounds=2, local_steps=3, batch_size=4, epsilon=0.5)
 
 def request(round, **changes):
     return RoundRequest(
-        run_id="run", round=round, terms=Terms.from_config(CONFIG.replace(**changes), 1), optimizer=PLAIN_SGD
+        run_id="0" * 32, round=round, terms=Terms.from_config(CONFIG.replace(**changes), 1), optimizer=PLAIN_SGD
     )
 
 

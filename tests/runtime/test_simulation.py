@@ -151,9 +151,9 @@ def test_a_failing_client_fails_the_run_and_its_error_stays_with_it(settings, mo
 
 
 def test_silence_is_no_success(settings, monkeypatch):
-    monkeypatch.setattr(LocalGrid, "send_and_receive", lambda *_: [])
+    monkeypatch.setattr(LocalGrid, "pull_messages", lambda *_: [])
     with pytest.raises(flip.RunError, match="no reply"):
-        simulate(settings)
+        simulate(settings, round_timeout=0.01)
 
 
 def test_divergence_is_no_success(settings):

@@ -10,8 +10,10 @@ from flip.run_index import known_runs
 from flip.runs import Run, RunFolder
 from flip.runtime.control import RunControl
 from flip.runtime.launcher import Launch, unborn_runs
-from flip.ui import charts
+from flip.ui import charts, deployment
 from flip.ui.parts import choose_run, explaining, runs_directory
+
+_MOST_SKIPS_SHOWN = 5
 
 
 def all_runs() -> list[Path]:
@@ -26,16 +28,19 @@ def follow(path: Path | None, listed: list[Path]) -> None:
         return
     folder, launch = RunFolder(path), Launch(path)
     with explaining():
-        if (launch.is_alive() or folder.is_busy()) and folder.read_summary() is None:
-            st.info("Starting: reading the data and loading the model. A model's first use downloads it.")
+        alive = launch.is_alive() or folder.is_busy()
+        if folder.has_status():
+            show(folder.read(), launch, alive=alive)
+        elif alive:
+            st.info("Starting: reading the data, loading the model and waiting for any sites.")
         elif not folder.holds_a_run():
             st.error(f"This run could not start, and spent nothing: {markdown_text(launch.failure())}")
             st.button("Remove from the list", on_click=launch.forget)
-        elif folder.read_summary() is None:
-            st.info("This run was cut short before it began to train.")
-            st.button("Resume", type="primary", on_click=launch.resume)
         else:
-            show(folder.read(), launch, alive=launch.is_alive() or folder.is_busy())
+            rounds = len(folder.read_rounds())
+            lost = f"This run has lost its status file after round {rounds}. Resuming rebuilds it, at no new cost."
+            st.info(lost if rounds else "This run was cut short before it finished a round.")
+            st.button("Resume", type="primary", on_click=launch.resume)
 
 
 def show(run: Run, launch: Launch, *, alive: bool) -> None:
@@ -62,7 +67,12 @@ def show(run: Run, launch: Launch, *, alive: bool) -> None:
         show_progress(run, launch)
     else:
         show_halt(run, launch)
+    for skip in summary.skipped[-_MOST_SKIPS_SHOWN:]:
+        st.warning(markdown_text(skip.sentence()))
     show_charts(run)
+    if run.config.deployment:
+        st.subheader("Sites")
+        deployment.show_sites(run.config.deployment)
 
 
 def show_progress(run: Run, launch: Launch) -> None:
@@ -118,7 +128,7 @@ def show_charts(run: Run) -> None:
             st.subheader("Epsilon against each budget")
             charts.spending(
                 [
-                    {"Client": client.client, "Part": part, "Epsilon": epsilon}
+                    {"Client": client.name or client.client, "Part": part, "Epsilon": epsilon}
                     for client in run.summary.clients
                     for part, epsilon in [
                         ("Spent", client.epsilon),

@@ -1,0 +1,93 @@
+"""What a site's owner allows. Only a request and these settings decide a refusal here: no row is in reach."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from flip.clients.refusal import Refusal
+from flip.engine.settings import OptimizerSettings
+from flip.errors import InputError
+from flip.mechanism import Adjacency, Budget
+from flip.tasks import hub
+from flip.terms import Privacy, Terms
+from flip.wire import Blueprint
+
+# Outside these the noise could underflow or overflow in float32.
+MIN_CLIP_NORM, MAX_CLIP_NORM = 1e-6, 1e12
+MAX_SETTING = 1e6  # of a learning rate, a weight decay or a coordinate of the centre
+
+_HUB_NAME = re.compile(r"([A-Za-z0-9][\w.-]{0,95}/)?[A-Za-z0-9][\w.-]{0,95}", re.ASCII)
+# Keys of a config.json with which transformers fetches or selects code.
+_NAMES_CODE = re.compile(r"auto_map|custom_pipelines|quantization_config|kernel_config|_?(attn|experts)_implementation")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Policy:
+    cap: Budget  # over all runs
+    adjacency: Adjacency = "add-remove"
+    allow_no_privacy: bool = False
+    hub_models: tuple[str, ...] | None = None  # None allows any
+    model_folders: tuple[Path, ...] = ()  # a request names one by its last part alone
+    device: torch.device
+    token_budget: int | None = None
+
+    def check(self, terms: Terms, optimizer: OptimizerSettings, blueprint: Blueprint) -> None:
+        self._check_privacy(terms)
+        if not (
+            0 < optimizer.learning_rate <= MAX_SETTING
+            and 0 <= optimizer.momentum < 1
+            and 0 <= optimizer.weight_decay <= MAX_SETTING
+        ):
+            raise Refusal("the optimiser's learning rate, momentum or weight decay is out of range")
+        if any(abs(value) > MAX_SETTING for value in blueprint.recipe.centre):
+            raise Refusal("the head's centre is out of range")
+        self._own_folder(blueprint)
+
+    def model_folder(self, blueprint: Blueprint) -> Path:
+        """Downloads a hub model that is not in the cache."""
+        if (folder := self._own_folder(blueprint)) is None:
+            if Path(blueprint.model).exists():  # a name on the hub can read as a relative path too
+                raise InputError("a file or folder of that name is in the way: start flip client in another directory")
+            folder = hub.model_folder(blueprint.model, weights=True)
+        config = json.loads((folder / "config.json").read_bytes())
+        if any(value and _NAMES_CODE.match(key) for key, value in config.items()):
+            raise Refusal("the model's configuration asks for code of its own")
+        return folder
+
+    def _check_privacy(self, terms: Terms) -> None:
+        privacy = terms.privacy
+        if not isinstance(privacy, Privacy):
+            if not self.allow_no_privacy:
+                raise Refusal("it refuses runs without privacy")
+        elif privacy.mechanism.adjacency != self.adjacency:
+            raise Refusal(f"it keeps its account under adjacency {self.adjacency}, not {privacy.mechanism.adjacency}")
+        elif not MIN_CLIP_NORM <= privacy.clip_norm <= MAX_CLIP_NORM:
+            raise Refusal(f"clip_norm must be from {MIN_CLIP_NORM:g} to {MAX_CLIP_NORM:g}")
+
+    def _own_folder(self, blueprint: Blueprint) -> Path | None:
+        """None for a model of the hub that is allowed."""
+        name = blueprint.model
+        for folder in self.model_folders:
+            if folder.name == name.rpartition("/")[2]:
+                return folder
+        if not blueprint.on_hub:
+            raise Refusal(f"it has no model folder named {name!r}: its owner must list a copy in --models")
+        if not _HUB_NAME.fullmatch(name) or (self.hub_models is not None and name not in self.hub_models):
+            raise Refusal(f"model {name!r} is not among those that it allows")
+        return None
+
+
+def allowed_models(listed: str | None) -> tuple[tuple[str, ...] | None, tuple[Path, ...]]:
+    """The hub names and the folders in a list with commas."""
+    if listed is None:
+        return None, ()
+    entries = [entry.strip() for entry in listed.split(",")]
+    names = tuple(entry for entry in entries if _HUB_NAME.fullmatch(entry) and not Path(entry).is_dir())
+    folders = tuple(Path(entry).expanduser().absolute() for entry in entries if entry not in names)
+    for folder in folders:
+        if not (folder / "config.json").is_file():
+            raise InputError(f"models lists {folder}, which is neither a name on the hub nor a checkpoint's folder")
+    return names, folders

@@ -1,0 +1,182 @@
+"""A site's durable account of all its runs, whatever file they trained on.
+
+Runs add up by plain sums. The coordinator picks each run's budget after seeing the earlier runs, and may interleave
+them; sums of epsilon and of delta that never pass a fixed cap hold even then, and tighter compositions need not.
+"""
+
+import hashlib
+import json
+import math
+from collections.abc import Iterable
+from datetime import datetime
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from flip import wording
+from flip.clients.refusal import Refusal
+from flip.errors import InputError, RunError
+from flip.mechanism import Adjacency, Budget
+from flip.storage import replace_private_text
+
+FORMAT_VERSION = 1
+RUN_ID = "^[0-9a-f]{32}$"
+
+
+class LedgerDamage(RunError):
+    """Its text names a path, so it is for the site's owner."""
+
+
+class _Stored(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class Charge(_Stored):
+    """A run's whole budget. It is never given back, however early the run ends."""
+
+    run_id: str = Field(pattern=RUN_ID)
+    reserved_at: datetime
+    model: str
+    budget: Budget | None  # None for a run without privacy
+    settings: str  # a digest of all that the server asked for
+    data: str  # a digest of the rows
+    ended: str | None = None  # why it takes no more requests
+
+
+class Account(_Stored):
+    cap: Budget | None = None  # None until the site first starts
+    adjacency: Adjacency | None = None
+    runs: tuple[Charge, ...] = ()
+
+    @property
+    def epsilon_spent(self) -> float:
+        return _rounded_up(self._totals()[0])
+
+    @property
+    def delta_spent(self) -> float:
+        return _rounded_up(self._totals()[1])
+
+    @property
+    def runs_without_privacy(self) -> int:
+        return sum(run.budget is None for run in self.runs)
+
+    def find(self, run_id: str) -> Charge | None:
+        return next((run for run in self.runs if run.run_id == run_id), None)
+
+    def check_room(self, wanted: Budget | None) -> None:
+        """With None, whether the runs so far fit: the owner may have lowered the cap."""
+        if self.cap is None:
+            raise Refusal("it has no budget")
+        extra = [wanted] if wanted else []
+        for name, total in zip(("epsilon", "delta"), self._totals(*extra), strict=True):
+            if total > _exact(cap := getattr(self.cap, name)):
+                asked = f", and the run asks for {getattr(wanted, name):g}" if wanted else ""
+                spent = getattr(self, f"{name}_spent")
+                raise Refusal(f"its budget does not cover the run: {name} {spent:g} of {cap:g} is spent{asked}")
+
+    def with_charge(self, charge: Charge) -> Self:
+        self.check_room(charge.budget)
+        return self.model_copy(update={"runs": (*self.runs, charge)})
+
+    def with_ended(self, run_ids: Iterable[str], reason: str) -> Self:
+        ending = set(run_ids)
+        runs = tuple(
+            run.model_copy(update={"ended": run.ended or reason}) if run.run_id in ending else run for run in self.runs
+        )
+        return self.model_copy(update={"runs": runs})
+
+    def with_policy(self, cap: Budget, adjacency: Adjacency) -> Self:
+        if adjacency != self.adjacency and any(run.budget for run in self.runs):
+            raise InputError(
+                f"adjacency is {adjacency!r}, but this site has spent under {self.adjacency!r}, and epsilons under "
+                f"the two cannot be added: give --adjacency {self.adjacency}"
+            )
+        return self.model_copy(update={"cap": cap, "adjacency": adjacency})
+
+    def facts(self) -> dict[str, Any]:
+        """After a run without privacy no epsilon holds, so none is given."""
+        holds = not self.runs_without_privacy
+        return {
+            "epsilon_spent": self.epsilon_spent if holds else None,
+            "epsilon_cap": self.cap and self.cap.epsilon,
+            "delta_spent": self.delta_spent if holds else None,
+            "delta_cap": self.cap and self.cap.delta,
+            "adjacency": self.adjacency,
+            "runs": [
+                run.model_dump(mode="json", include={"run_id", "reserved_at", "model", "ended"})
+                | {"epsilon": run.budget and run.budget.epsilon, "delta": run.budget and run.budget.delta}
+                for run in self.runs
+            ],
+        }
+
+    def sentence(self) -> str:
+        if self.cap is None:
+            return "Nothing is spent, and flip client has set no cap yet."
+        if not self.runs:
+            return f"Nothing is spent of epsilon {self.cap.epsilon:g} and delta {self.cap.delta:g} ({self.adjacency})."
+        unprotected = f" {self.runs_without_privacy} had NO PRIVACY, so no epsilon holds for the rows that they read."
+        return (
+            f"{len(self.runs)} run{'s' * (len(self.runs) != 1)} spent epsilon {wording.rounded_up(self.epsilon_spent)} "
+            f"of {self.cap.epsilon:g} and delta {wording.small_up(self.delta_spent)} of {self.cap.delta:g} "
+            f"({self.adjacency}).{unprotected * bool(self.runs_without_privacy)}"
+        )
+
+    def _totals(self, *extra: Budget) -> tuple[Fraction, Fraction]:
+        budgets = [*(run.budget for run in self.runs if run.budget), *extra]
+        epsilon = sum((_exact(each.epsilon) for each in budgets), Fraction())
+        return epsilon, sum((_exact(each.delta) for each in budgets), Fraction())
+
+
+class SiteLedger:
+    """A folder: the account, and a `Ledger` file for each open run. Its writer holds the site's lock."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._file = folder / "account.json"
+
+    def create(self) -> None:
+        """Done with the site's key, so that a ledger found missing later is never taken for a fresh budget."""
+        self.folder.mkdir(mode=0o700)
+        self.write(Account())
+
+    def run_file(self, run_id: str) -> Path:
+        return self.folder / f"{run_id}.safetensors"
+
+    def read(self) -> Account:
+        try:
+            stored = json.loads(self._file.read_bytes())
+            if (version := stored["format_version"]) > FORMAT_VERSION:
+                raise LedgerDamage(f"{self._file} has format version {version}, from a newer flip: upgrade flip")
+            if _digest(stored["account"]) != stored["sha256"]:
+                raise ValueError("its checksum does not match")
+            return Account.model_validate(stored["account"])
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            cause = str(error).partition("\n")[0]
+            raise LedgerDamage(
+                f"the ledger {self._file} is missing or damaged ({cause}), so the budget already spent is unknown. "
+                "Restore its latest copy"
+            ) from None
+
+    def write(self, account: Account) -> None:
+        """The saved replies and noise of runs that have ended go, but only once that is on disk."""
+        content = account.model_dump(mode="json")
+        stored = {"format_version": FORMAT_VERSION, "sha256": _digest(content), "account": content}
+        replace_private_text(self._file, json.dumps(stored, indent=2) + "\n")
+        for run in account.runs:
+            for file in self.folder.glob(f"{run.run_id}.*") if run.ended else ():
+                file.unlink()
+
+
+def _digest(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+def _exact(value: float) -> Fraction:
+    """The decimal that was typed, so that ten runs at delta 1e-6 fill a cap of 1e-5 and no more."""
+    return Fraction(repr(value))
+
+
+def _rounded_up(total: Fraction) -> float:
+    return nearest if _exact(nearest := float(total)) >= total else math.nextafter(nearest, math.inf)

@@ -1,0 +1,1 @@
+"""The two apps on separate machines, over Flower's SuperLink and SuperNodes."""

@@ -1,0 +1,108 @@
+"""Who a deployment's sites are, whether they are connected, and what they last said of their budgets."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+from flwr.app import MessageType, RecordDict
+from flwr.supercore.constant import NodeStatus
+from pydantic import TypeAdapter
+
+from flip import wire
+from flip.errors import RunError
+from flip.runtime.deployment.folders import ServerFolder
+from flip.runtime.deployment.link_grid import open_grid, site_nodes
+from flip.server.asking import Asker, Faults, Member
+from flip.storage import replace_text
+from flip.terms import Record
+from flip.wire import Introduction
+
+LOOK_SECONDS = 15
+
+
+class Heard(Record):
+    at: datetime
+    said: Introduction
+
+
+@dataclass(frozen=True)
+class SiteStatus:
+    name: str
+    connected: bool | None  # None while the server is not running
+    heard: Heard | None
+
+    def facts(self) -> dict[str, Any]:
+        facts: dict[str, Any] = {"name": self.name, "connected": self.connected}
+        if self.heard:
+            said = self.heard.said
+            left = {"epsilon_left": said.epsilon_left, "delta_left": said.delta_left}
+            facts |= said.model_dump(mode="json") | left | {"as_of": self.heard.at.isoformat()}
+        return facts
+
+    def row(self) -> dict[str, str]:
+        """For a table."""
+        row = {"Site": self.name, "Connected": {True: "yes", False: "no", None: "server is down"}[self.connected]}
+        if self.heard is None:
+            return row | dict.fromkeys(["Examples", "Epsilon left", "Delta left", "As of"], "")
+        said = self.heard.said
+        return row | {
+            "Examples": f"{said.examples:,}",
+            "Epsilon left": f"{said.epsilon_left:g} of {said.cap.epsilon:g}",
+            "Delta left": f"{said.delta_left:g} of {said.cap.delta:g}",
+            "As of": f"{self.heard.at.astimezone():%Y-%m-%d %H:%M}",
+        }
+
+
+_NOTES = TypeAdapter(dict[str, Heard])
+
+
+def members_of(folder: ServerFolder, names: Sequence[str]) -> dict[int, Member]:
+    """A site that has been revoked gets a node that never connects."""
+    nodes = site_nodes(folder)
+    return {
+        client: Member(node=nodes[name].node_id if name in nodes else -client, title=f"site {name}")
+        for client, name in enumerate(names, start=1)
+    }
+
+
+def hear(
+    folder: ServerFolder,
+    asker: Asker,
+    names: Sequence[str],
+    verb: str,
+    question: Callable[[int], RecordDict] = lambda _: RecordDict(),
+) -> tuple[dict[int, Introduction], Faults]:
+    """Asks every site something that it answers with its introduction, and notes that for whoever looks later."""
+    said: dict[int, Introduction] = {}
+
+    def accept(client: int, answer: RecordDict) -> None:
+        said[client] = wire.decode(Introduction, answer)
+
+    faults = asker.ask(list(asker.members), f"{MessageType.QUERY}.{verb}", question, accept, give_up_early=False)
+    now = datetime.now(UTC).replace(microsecond=0)
+    notes = _notes(folder) | {names[client - 1]: Heard(at=now, said=each) for client, each in said.items()}
+    replace_text(folder.introductions, _NOTES.dump_json(notes, indent=2).decode())
+    return said, faults
+
+
+def site_statuses(folder: ServerFolder, *, ask: bool) -> list[SiteStatus]:
+    """With `ask`, the connected sites are asked afresh, unless a run has them."""
+    names = list(folder.read().sites)
+    connected = None
+    with suppress(RunError):
+        connected = [name for name, node in site_nodes(folder).items() if node.status == NodeStatus.ONLINE]
+        if ask and connected:
+            with open_grid(folder, wait=0) as grid:
+                asker = Asker(grid=grid, members=members_of(folder, connected), quorum=0, timeout=LOOK_SECONDS)
+                hear(folder, asker, connected, "introduce")
+    notes = _notes(folder)
+    return [SiteStatus(name, None if connected is None else name in connected, notes.get(name)) for name in names]
+
+
+def _notes(folder: ServerFolder) -> dict[str, Heard]:
+    """Only a convenience: the sites' own ledgers decide."""
+    with suppress(OSError, ValueError):
+        return _NOTES.validate_json(folder.introductions.read_bytes())
+    return {}

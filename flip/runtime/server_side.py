@@ -1,0 +1,115 @@
+"""What every runtime sets up for the server: its model, its first summary, and a coordinator that shows progress."""
+
+import platform
+from collections.abc import Callable, Mapping
+from importlib.metadata import version
+from typing import Any
+
+from flip.runs import RunFolder
+from flip.runtime.control import Pace, Progress, RunControl
+from flip.runtime.observer import Observer
+from flip.runtime.preview import Preview
+from flip.server.asking import Member
+from flip.server.coordinator import Coordinator, chosen_clients
+from flip.server.global_model import GlobalModel
+from flip.summary import Summary
+from flip.tasks.models import Checkpoint
+from flip.terms import Receipt, Terms
+from flip.wire import Blueprint, Proposal
+
+_RECORDED_PACKAGES = ["flip-dp", "torch", "transformers", "flwr", "dp-accounting", "numpy", "scipy"]
+
+
+class ServerSide:
+    """Making one checks all that is left to check, and writes nothing."""
+
+    def __init__(self, preview: Preview) -> None:
+        self.preview = preview
+        config = preview.config
+        self.checkpoint = checkpoint = Checkpoint(preview.planned.model, config.max_length)
+        self.model = GlobalModel(
+            checkpoint,
+            preview.task,
+            config.recipe(),
+            seed=config.seed,
+            device=preview.device,
+            token_budget=config.token_budget,
+        )
+        self._optimizer = optimizer = config.optimizer_settings(width=checkpoint.width)
+        self.config = config.replace(
+            model=checkpoint.reference, learning_rate=optimizer.learning_rate, momentum=optimizer.momentum
+        )
+
+    def proposals(self, run_id: str, blueprint: Blueprint | None = None) -> Callable[[int], Proposal]:
+        def proposal(client: int) -> Proposal:
+            terms = Terms.from_config(self.config, client)
+            return Proposal(run_id=run_id, client=client, terms=terms, optimizer=self._optimizer, blueprint=blueprint)
+
+        return proposal
+
+    def begin(self, folder: RunFolder, **first_time: object) -> Summary:
+        """From wherever the folder stands. `first_time` goes into the summary of a run that has none yet."""
+        preview = self.preview
+        summary = folder.current_summary(preview.unstarted(folder.path).changed(**first_time))
+        summary = summary.changed(status="running", error=None, diverged=False, backend=preview.planned.backend)
+        folder.write_summary(summary)
+        folder.write_environment(self._environment())
+        return summary
+
+    def progress(self, summary: Summary) -> Progress:
+        """With no estimate of the time."""
+        rounds = range(1, self.config.rounds + 1)
+        in_all = sum(self._steps_a_round(client) for round in rounds for client in chosen_clients(self.config, round))
+        return Progress(
+            steps_done=min(in_all, sum(each.steps for each in summary.clients)), steps=in_all, seconds_left=0
+        )
+
+    def coordinator(
+        self,
+        *,
+        proposal: Callable[[int], Proposal],
+        members: Mapping[int, Member],
+        summary: Summary,
+        folder: RunFolder,
+        control: RunControl,
+        observer: Observer,
+        pace: Pace | None,
+    ) -> Coordinator:
+        """`pace` is for clients that train out of sight: it then moves with each release."""
+
+        def released(receipt: Receipt) -> None:
+            if pace:
+                pace.step(self._steps_a_round(receipt.client))
+                control.publish(pace.progress())
+                observer.advanced(pace.progress())
+
+        def waiting(absent: list[str]) -> None:
+            control.stop_if_asked()
+            observer.waiting(absent)
+
+        return Coordinator(
+            config=self.config,
+            proposal=proposal,
+            members=members,
+            folder=folder,
+            model=self.model,
+            summary=summary,
+            on_change=observer.changed,
+            on_release=released,
+            on_wait=waiting,
+        )
+
+    def _steps_a_round(self, client: int) -> int:
+        return self.preview.planned.clients[client - 1].planned_steps // self.config.rounds
+
+    def _environment(self) -> dict[str, Any]:
+        return {
+            "versions": {
+                "python": platform.python_version(),
+                **{package: version(package) for package in _RECORDED_PACKAGES},
+            },
+            "platform": platform.platform(),
+            "device": str(self.preview.device),
+            "backend": self.preview.planned.backend,
+            "model_revision": self.checkpoint.revision,
+        }
