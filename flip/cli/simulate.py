@@ -80,6 +80,9 @@ def simulate(
     optimizer: Annotated[str | None, training(help="adam (default) or sgd.")] = None,
     learning_rate: Annotated[float | None, training(help="Default: by optimiser and model width.")] = None,
     momentum: Annotated[float | None, training(help="Default 0.9 for adam, 0 for sgd.")] = None,
+    reset_moments: Annotated[
+        bool | None, training("--reset-moments", help="Start the optimiser afresh in each round.")
+    ] = None,
     weight_decay: Annotated[float | None, training(help="Decoupled. Default 0.")] = None,
     out: Annotated[Path | None, running(help="A new run folder. Default: one under runs/.")] = None,
     seed: Annotated[int | None, running(help="Fixes partitions and new weights, never noise. Default 0.")] = None,
