@@ -1,7 +1,98 @@
 """`flip audit`."""
 
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
 import typer
+
+from flip.cli import options
+from flip.cli.options import privacy, running, training
+from flip.cli.outcome import FAILED, reporting
+from flip.errors import InputError
+
+if TYPE_CHECKING:
+    from flip.analysis.audit.record import Audit
+    from flip.analysis.audit.subject import Subject
+
+_OWN_OPTIONS = ("source", "canaries", "client", "device", "as_json")
 
 
 def register(app: typer.Typer) -> None:
-    pass
+    app.command(epilog="Example: flip audit runs/first")(audit)
+
+
+def audit(
+    source: Annotated[
+        Path | None,
+        typer.Argument(
+            metavar="[RUN | CONFIG.toml]", help="The settings to audit. Default: a self-test.", show_default=False
+        ),
+    ] = None,
+    canaries: Annotated[
+        int | None, typer.Option(help="More can refute a higher epsilon. Default: 5,000 to 40,000, by the claim.")
+    ] = None,
+    client: Annotated[int | None, typer.Option(help="Whose plan. Default: one with the highest budget.")] = None,
+    epsilon: Annotated[float | None, privacy(help="The claim. Default 1 for the self-test.")] = None,
+    delta: options.Delta = None,
+    accountant: options.Accountant = None,
+    sampler: options.Sampler = None,
+    adjacency: options.Adjacency = None,
+    clip_norm: options.ClipNorm = None,
+    clipping: options.Clipping = None,
+    noise: options.Noise = None,
+    bands: Annotated[int | None, privacy(help="Of correlated noise. Default 8 for the self-test.")] = None,
+    train: Annotated[str | None, training(help="full (default), lora, bias or head.")] = None,
+    learner: Annotated[str | None, training(help="backprop (default) or forward.")] = None,
+    precision: Annotated[str | None, running(help="fp32 (default) or bf16.")] = None,
+    device: Annotated[str, running(help="auto (default), cpu, cuda or cuda:N.")] = "auto",
+    as_json: options.Json = False,
+) -> None:
+    """Attack the engine with synthetic canaries, to test the guarantee. Exits with 1 on a violation."""
+    flags = {name: value for name, value in locals().items() if value is not None and name not in _OWN_OPTIONS}
+    with reporting(as_json) as outcome:
+        from flip.analysis.audit import procedure
+        from flip.cli.progress import progress_bar
+        from flip.runs import RunFolder
+        from flip.runtime.preview import choose_device
+
+        subject = _subject(source, client, flags)
+        on_device = choose_device(device)
+        with progress_bar("Training on canaries") as advance:
+            result = procedure.audit(subject, device=on_device, canaries=canaries, on_step=advance)
+        outcome.result = result.model_dump(mode="json")
+        if not as_json:
+            _show(result)
+        if source and source.is_dir():
+            RunFolder(source).add_audit(result)
+    if result.verdict == "violation":
+        raise typer.Exit(FAILED)
+
+
+def _subject(source: Path | None, client: int | None, flags: dict[str, Any]) -> "Subject":
+    from flip.analysis.audit import subject
+    from flip.config import RunConfig
+    from flip.runs import RunFolder
+    from flip.runtime.preview import preview
+    from flip.tasks.loading import load_task, with_absolute_paths
+
+    if source is None:
+        if client is not None:
+            raise InputError(f"client is {client}, but the self-test has no clients: give a run or a configuration")
+        return subject.self_test(**flags)
+    if source.is_dir():
+        if flags:
+            raise InputError(f"{next(iter(flags))} is set, but a run is audited as it was trained: leave it out")
+        return subject.of_run(RunFolder(source).read(), client)
+    config = with_absolute_paths(RunConfig.from_file(source, **flags, device="cpu"))
+    planned = preview(config, load_task(config))
+    return subject.of_planned_run(planned.config, planned.planned.clients, client)
+
+
+def _show(result: "Audit") -> None:
+    from flip.analysis.audit import record
+
+    for name, value in record.details(result):
+        print(f"{name:22}{value}")
+    print(f"\n{record.conclusion(result)}")
+    if result.verdict != "violation":
+        print("An audit can expose a fault. It cannot prove the guarantee.")
