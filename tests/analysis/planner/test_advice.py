@@ -1,0 +1,73 @@
+import pytest
+
+from flip.analysis.choices import plan_of
+from flip.analysis.planner import advice
+from flip.analysis.planner.options import Caps
+from flip.config import RunConfig
+from tests.analysis.planner.synthetic import synthetic_fit, true_loss, true_score
+
+FIT = synthetic_fit()
+SIZES = [3000] * 4
+BUDGET = RunConfig(accountant="rdp", epsilon=2)  # the quickest to calibrate
+RUN = BUDGET.replace(model="small", learning_rate=0.0123, batch_size=256, local_steps=10)
+
+
+def true_ratio(config):
+    return plan_of(config, 1, 3000).noise_multiplier / config.batch_size / 2
+
+
+def test_a_prediction_is_the_law_at_the_noise_that_the_budget_needs():
+    prediction = advice.predict(FIT, RUN, SIZES)
+    assert prediction.outcome.loss == pytest.approx(true_loss("small", 50, true_ratio(RUN)), rel=0.03)
+    assert prediction.low < true_score("small", 50, true_ratio(RUN)) < prediction.high
+    assert prediction.caveats == ("No held-out run has tested this fit.",)
+
+
+def test_the_recommendation_is_near_the_true_best_and_the_model_follows_the_cap():
+    for flops, expected in ((1e10, "small"), (1e12, "large")):
+        bases = advice.fitted_options(FIT, BUDGET, SIZES)
+        best = advice.frontier(FIT, bases, Caps(flops=flops))[-1].option
+        assert (best.config.model, best.cost.flops <= flops) == (expected, True)
+        rivals = [
+            base.with_schedule(batch_size, local_steps)
+            for base in bases
+            for batch_size in (64, 200, 1000)
+            for local_steps in (2, 6, 30)
+        ]
+        scores = [
+            true_score(each.config.model, each.steps, true_ratio(each.config))
+            for each in [best, *rivals]
+            if each.cost.flops <= flops
+        ]
+        assert len(scores) > 2
+        assert scores[0] > max(scores) - 0.003
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model": "other"}, "no pilots of other"),
+        ({"train": "lora"}, "had other settings: train full"),
+        ({"learning_rate": 0.1}, "learning_rate 0.0123"),
+        ({"batch_size": 2000}, "batch size is 2000, outside the fitted range of 64 to 1024"),
+        ({"local_steps": 33}, "steps is 165"),
+        ({"epsilon": 0.1}, "noise-batch ratio"),
+        ({"noise": "bsr"}, "says nothing about noise 'bsr'"),
+        ({"fraction": 0.5}, "every client in every round"),
+    ],
+)
+def test_a_question_outside_the_fit_is_refused(changes, message):
+    with pytest.raises(advice.OutsideFit, match=message):
+        advice.predict(FIT, RUN.replace(**changes), SIZES)
+
+
+@pytest.mark.parametrize(
+    ("changes", "sizes", "caveat"),
+    [
+        ({"local_steps": 30}, SIZES, "extrapolated from pilots of 80 steps"),
+        ({"task": "qnli"}, SIZES, "other data is untested"),
+        ({"clients": 2}, SIZES[:2], "4 clients of equal size"),
+    ],
+)
+def test_a_question_at_its_edge_is_flagged(changes, sizes, caveat):
+    assert caveat in advice.predict(FIT, RUN.replace(**changes), sizes).caveats[0]
