@@ -11,6 +11,7 @@ from flip.accounting.risk import detection_rate
 from flip.analysis import choices, prose
 from flip.analysis.document import markdown_text
 from flip.analysis.forecast import forecast
+from flip.analysis.planner.fit import Fit
 from flip.analysis.totals import Survey
 from flip.config import RunConfig
 from flip.run_index import known_runs, new_run_name
@@ -19,7 +20,7 @@ from flip.runtime.preview import Preview, preview, shards_of
 from flip.summary import ClientSummary
 from flip.tasks.loading import load_task, with_absolute_paths
 from flip.tasks.task import Task
-from flip.ui import charts, plan_form
+from flip.ui import charts, deployment, plan_advice, plan_form
 from flip.ui.parts import explaining, runs_directory
 
 _DATA_SETTINGS = {
@@ -31,21 +32,26 @@ _REPEAT_SECONDS = 15
 
 
 def show(answers: plan_form.Answers) -> None:
-    config = with_absolute_paths(RunConfig(**answers.settings))
+    config = with_absolute_paths(RunConfig(**plan_advice.with_applied(answers.settings)))
     files = (*config.data_files, config.eval_data)
     changed = [path.stat().st_mtime_ns for path in files if path and path.exists()]
     task = cached_task(config.model_dump_json(include=_DATA_SETTINGS), changed)
+    sizes = [len(shard) for shard in shards_of(config, task)]
     if answers.detection:
-        sizes = [len(shard) for shard in shards_of(config, task)]
         config = config.replace(epsilon=choices.epsilon_within(answers.detection, config, sizes))
-    planned = preview(config, task)
+    planned, fit = preview(config, task), plan_advice.chosen_fit(config)
 
     for notice in task.notices:
         st.info(markdown_text(notice))
-    show_guarantee(planned, answers.rows_a_person)
+    show_guarantee(planned, answers.rows_a_person, fit)
+    recommendation = st.container()  # filled once the run can be launched, as the search takes seconds
     show_clients(planned)
     with explaining():
         show_launch(config, planned)
+    deployment.offer(config, planned, folder_for)
+    if fit:
+        with recommendation, explaining():
+            plan_advice.show_recommendation(fit, planned.config, sizes)
     if not config.no_privacy:
         show_spending(planned)
         smallest = min(planned.planned.clients, key=lambda client: client.examples)
@@ -59,7 +65,7 @@ def cached_task(settings: str, changed: list[int]) -> Task:
     return load_task(RunConfig.model_validate_json(settings))
 
 
-def show_guarantee(planned: Preview, rows_a_person: int) -> None:
+def show_guarantee(planned: Preview, rows_a_person: int, fit: Fit | None) -> None:
     summary = planned.planned
     st.subheader("What this means")
     if summary.epsilon is None or summary.delta is None:
@@ -67,15 +73,20 @@ def show_guarantee(planned: Preview, rows_a_person: int) -> None:
         return
     sizes = [client.examples for client in summary.clients]
     detection = choices.worst_detection(planned.config, sizes)
-    left, middle, right = st.columns(3)
-    left.metric("Epsilon, worst client", wording.rounded_up(summary.epsilon))
-    middle.metric("Protection", wording.strength(summary.epsilon, summary.delta, max(sizes)).capitalize())
-    right.metric("Detection, at most", wording.percent_up(detection))
+    with st.container(horizontal=True):
+        st.metric("Epsilon, worst client", wording.rounded_up(summary.epsilon))
+        st.metric("Protection", wording.strength(summary.epsilon, summary.delta, max(sizes)).capitalize())
+        st.metric("Detection, at most", wording.percent_up(detection))
+        predicted = plan_advice.show_prediction(fit, planned.config, sizes) if fit else None
     guarantee = wording.guarantee(summary.epsilon, summary.delta, summary.adjacency)
     st.write(f"{prose.risk_sentence(detection)} The guarantee is {guarantee}.")
+    if predicted:
+        st.caption(predicted)
     if rows_a_person > 1:
         bound = prose.group_bound(summary.epsilon, summary.delta, rows_a_person)
         st.warning(f"For a person with {rows_a_person} rows this weakens to {bound}.")
+    if correlation := summary.correlation:
+        (st.info if correlation.helps else st.warning)(correlation.sentence())
     for warning in summary.warnings:
         st.warning(markdown_text(warning))
 
@@ -184,6 +195,7 @@ def show_batch_sizes(config: RunConfig, client: ClientSummary) -> None:
 form, meaning = st.columns([2, 3], gap="large")
 with form:
     answers = plan_form.ask()
+    plan_advice.ask_for_fit()
 with meaning, explaining():
     if st.session_state["plan_task"] == plan_form.OWN_FILE and "data" not in answers.settings:
         st.info("Give the path of a file of texts and labels: CSV, TSV, JSON, Parquet or Excel.")
