@@ -10,20 +10,28 @@
 
 #include "flip.h"
 
+#ifdef __CUDACC__
+#define FLIP_INLINE __device__ __forceinline__
+#else
+#define FLIP_INLINE inline
+#endif
+
 namespace flip {
 
 constexpr int kPairsPerBlock = 5;
 constexpr int kBlocksPerTile = 32;
 constexpr int kTileSize = 2 * kPairsPerBlock * kBlocksPerTile;
+// Past this the 32-bit block counter would wrap and repeat the noise.
+constexpr int64_t kMostValues = (int64_t{1} << 32) * 2 * kPairsPerBlock;
 
 // `Word` is uint32_t or a vector of them, one block to a lane.
 template <int kBits, typename Word>
-inline Word rotate_left(Word word) {
+FLIP_INLINE Word rotate_left(Word word) {
   return (word << kBits) | (word >> (32 - kBits));
 }
 
 template <typename Word>
-inline void quarter_round(Word& a, Word& b, Word& c, Word& d) {
+FLIP_INLINE void quarter_round(Word& a, Word& b, Word& c, Word& d) {
   a += b, d = rotate_left<16>(d ^ a);
   c += d, b = rotate_left<12>(b ^ c);
   a += b, d = rotate_left<8>(d ^ a);
@@ -31,7 +39,7 @@ inline void quarter_round(Word& a, Word& b, Word& c, Word& d) {
 }
 
 template <typename Word>
-inline void chacha20_block(const FlipCipher& cipher, Word counter, Word (&block)[16]) {
+FLIP_INLINE void chacha20_block(const FlipCipher& cipher, Word counter, Word (&block)[16]) {
   constexpr uint32_t kConstants[4] = {0x61707865, 0x3320646e, 0x79622d32, 0x6b206574};
   Word start[16], x[16];
   for (int i = 0; i < 4; ++i) start[i] = Word{} + kConstants[i];
@@ -56,14 +64,14 @@ inline void chacha20_block(const FlipCipher& cipher, Word counter, Word (&block)
 // The logarithm, sine and cosine below have no branches and call no library, so that loops over them vectorise.
 
 template <typename To, typename From>
-inline To same_bits(From from) {
+FLIP_INLINE To same_bits(From from) {
   To to;
   memcpy(&to, &from, sizeof to);
   return to;
 }
 
 // x = 2^exponent * m with m within a factor sqrt(2) of 1, and ln m = 2 atanh((m - 1) / (m + 1)).
-inline float natural_log(float x) {
+FLIP_INLINE float natural_log(float x) {
   constexpr int32_t kRootHalfBits = 0x3f3504f3;
   const int32_t shifted = same_bits<int32_t>(x) - kRootHalfBits;
   const float m = same_bits<float>((shifted & 0x007fffff) + kRootHalfBits);
@@ -77,7 +85,7 @@ struct Pair {
 };
 
 // Cosine and sine of turn / 2^32 of a circle, by Taylor series about the nearest quarter turn.
-inline Pair unit_circle(uint32_t turn) {
+FLIP_INLINE Pair unit_circle(uint32_t turn) {
   const uint32_t quarter = (turn + (1u << 29)) >> 30;
   const float x = float(int32_t(turn - (quarter << 30))) * (6.2831853f * 0x1p-32f), x2 = x * x;
   const uint32_t sine =
@@ -89,7 +97,7 @@ inline Pair unit_circle(uint32_t turn) {
           same_bits<float>(sine ^ swap ^ (quarter & 2) << 30)};
 }
 
-inline Pair box_muller(uint32_t radius_high, uint32_t radius_low, uint32_t turn) {
+FLIP_INLINE Pair box_muller(uint32_t radius_high, uint32_t radius_low, uint32_t turn) {
   const float uniform = float(radius_high) * 0x1p-32f + (float(radius_low) + 0.5f) * 0x1p-64f;  // in (0, 1]
   const float radius = sqrtf(-2 * natural_log(uniform));
   const Pair direction = unit_circle(turn);

@@ -6,9 +6,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from flip.kernels.build import build_cpu_library
+from flip.kernels.build import build_cpu_library, build_cuda_library
+from flip.kernels.cuda import CudaKernels
 from flip.kernels.native import NativeKernels
 from flip.kernels.twin import TorchKernels
+from tests.kernels.emulation import SANITIZERS, Emulator
+
+GPU = ["gpu"] if torch.cuda.is_available() else []
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -37,6 +41,43 @@ def shared():
 @pytest.fixture(scope="session", params=["native", "twin"])
 def kernels(request):
     return NativeKernels(build_cpu_library()) if request.param == "native" else TorchKernels()
+
+
+@pytest.fixture(scope="session")
+def emulator(tmp_path_factory):
+    return Emulator(tmp_path_factory.mktemp("emulation"))
+
+
+@pytest.fixture(scope="session")
+def emulated(emulator):
+    return emulator.kernels()
+
+
+@pytest.fixture(scope="session")
+def gpu():
+    """Unchecked, so that a wrong kernel fails its tests and does not give way to its twin."""
+    return CudaKernels(build_cuda_library(torch.cuda.get_device_capability()), torch.device("cuda"))
+
+
+@pytest.fixture(scope="session", params=["emulated", *GPU])
+def cuda_kernels(request):
+    """`make gpu-check` runs the tests that have "gpu" among their parameters."""
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="session", params=["native", "twin", "emulated", *SANITIZERS, *GPU])
+def any_kernels(request):
+    """Tensors for them belong on their `device`."""
+    if request.param in SANITIZERS:
+        kernels = request.getfixturevalue("emulator").kernels(request.param)
+        yield kernels
+        kernels.close()
+    elif request.param in ("native", "twin"):
+        kernels = NativeKernels(build_cpu_library()) if request.param == "native" else TorchKernels()
+        kernels.device = torch.device("cpu")
+        yield kernels
+    else:
+        yield request.getfixturevalue(request.param)
 
 
 @pytest.fixture(scope="session")

@@ -1,10 +1,11 @@
 """Small classifiers with random weights, and the slow, obvious way to get their clipped gradients."""
 
+import copy
 import json
 
 import numpy as np
 import torch
-from transformers import AutoConfig, AutoModelForSequenceClassification
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from flip.engine.examples import Examples
 from flip.engine.settings import OptimizerSettings
@@ -31,11 +32,31 @@ def small_model(family="bert", labels=3, dtype=torch.float32, layers=2):
         num_labels=labels,
         **{feed_forward: 52},
     )
-    model = AutoModelForSequenceClassification.from_config(config).to(dtype).eval()
+    return _disturbed(AutoModelForSequenceClassification.from_config(config).to(dtype))
+
+
+def small_decoder(family, next_token=False, dtype=torch.float32, **settings):
+    sizes = {"n_inner": 52} if family == "gpt2" else {"intermediate_size": 52, "num_key_value_heads": 2}
+    config = AutoConfig.for_model(
+        family,
+        vocab_size=VOCABULARY,
+        hidden_size=32,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        max_position_embeddings=64,
+        bos_token_id=1,
+        eos_token_id=2,
+        **{"num_labels": 3} | sizes | settings,
+    )
+    kind = AutoModelForCausalLM if next_token else AutoModelForSequenceClassification
+    return _disturbed(kind.from_config(config).to(dtype))
+
+
+def _disturbed(model):
     with torch.no_grad():
         for parameter in model.parameters():  # no zero biases or unit scales to hide a mistake behind
             parameter.add_(0.2 * torch.randn_like(parameter))
-    return model
+    return model.eval()
 
 
 def random_examples(lengths, labels=3, seed=0):
@@ -53,12 +74,25 @@ def example_gradients(model, examples):
     for index in range(len(examples)):
         one = examples.select(np.array([index]))
         inputs = {"input_ids": torch.tensor(one.tokens).long()[None]}
-        if model.config.model_type != "distilbert":
+        if model.config.model_type not in ("distilbert", "gpt2", "llama"):
             inputs["token_type_ids"] = torch.tensor(one.token_types).long()[None]
-        labels = torch.tensor(one.labels)
+        labels = inputs["input_ids"] if model.can_generate() else torch.tensor(one.labels)
         loss = model(**inputs, labels=labels.to(model.dtype) if labels.is_floating_point() else labels).loss
         names, parameters = zip(*model.named_parameters(), strict=True)
         yield dict(zip(names, torch.autograd.grad(loss, parameters), strict=True))
+
+
+def loop_over_stock_model(model, examples):
+    """The clipped sum in float64, and a clip norm that clips half of the examples."""
+    gradients = torch.stack([flatten(each) for each in example_gradients(copy.deepcopy(model).double(), examples)])
+    norms = gradients.norm(dim=1)
+    clip_norm = float(norms.median())
+    return (clip_norm / (norms + 1e-6)).clamp(max=1) @ gradients, clip_norm
+
+
+def clipped_sum(learner, examples, clip_norm):
+    learner.add_clipped_gradients(examples, clip_norm=clip_norm)
+    return take_gradient(learner)
 
 
 def flatten(tensors):

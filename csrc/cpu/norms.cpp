@@ -57,6 +57,10 @@ class Gram {
   std::vector<const float*> starts_;
 };
 
+bool fits(FlipMatrix matrix, int64_t rows) { return matrix.type == FLIP_FLOAT32 && matrix.rows == rows; }
+
+const float* row_of(FlipMatrix matrix, int64_t row) { return static_cast<float*>(matrix.data) + row * matrix.width; }
+
 double squared_length(const float* values, int64_t count) {
   double total = 0;
 #pragma omp simd reduction(+ : total)
@@ -67,17 +71,17 @@ double squared_length(const float* values, int64_t count) {
 }  // namespace
 }  // namespace flip
 
-int flip_gram_norms(const float* inputs, const float* output_grads, const int64_t* offsets, int64_t examples,
-                    int64_t input_width, int64_t output_width, int64_t bias, double* squared_norms, double* ceilings,
-                    void*) {
+int flip_gram_norms(FlipMatrix inputs, FlipMatrix output_grads, const int64_t* offsets, int64_t examples, int64_t bias,
+                    double*, int64_t, double* squared_norms, double* ceilings, void*) {
+  if (!flip::fits(inputs, offsets[examples]) || !flip::fits(output_grads, inputs.rows)) return FLIP_BAD_ARGUMENT;
 #pragma omp parallel
   {
     flip::Gram input_gram, grad_gram;
 #pragma omp for schedule(dynamic)
     for (int64_t example = examples - 1; example >= 0; --example) {  // longest first, to finish together
       const int64_t first = offsets[example], rows = offsets[example + 1] - first;
-      input_gram.compute(inputs + first * input_width, rows, input_width);
-      grad_gram.compute(output_grads + first * output_width, rows, output_width);
+      input_gram.compute(flip::row_of(inputs, first), rows, inputs.width);
+      grad_gram.compute(flip::row_of(output_grads, first), rows, output_grads.width);
       double total = 0, row_norms = 0;
       for (int64_t s = 0; s < rows; ++s) {
         const double own = (input_gram.at(s, s) + bias) * grad_gram.at(s, s);  // a bias's input is 1
@@ -94,8 +98,10 @@ int flip_gram_norms(const float* inputs, const float* output_grads, const int64_
   return 0;
 }
 
-int flip_embedding_norms(const int64_t* ids, const float* output_grads, const int64_t* offsets, int64_t examples,
-                         int64_t width, int64_t padding_id, double* squared_norms, double* ceilings, void*) {
+int flip_embedding_norms(const int64_t* ids, FlipMatrix output_grads, const int64_t* offsets, int64_t examples,
+                         int64_t padding_id, double*, int64_t, double* squared_norms, double* ceilings, void*) {
+  if (!flip::fits(output_grads, offsets[examples])) return FLIP_BAD_ARGUMENT;
+  const int64_t width = output_grads.width;
 #pragma omp parallel
   {
     std::vector<int64_t> rows;
@@ -111,7 +117,7 @@ int flip_embedding_norms(const int64_t* ids, const float* output_grads, const in
         double row_norms = 0;
         std::fill(sum.begin(), sum.end(), 0.f);
         for (; row != rows.end() && ids[*row] == id; ++row) {
-          const float* grad = output_grads + *row * width;
+          const float* grad = flip::row_of(output_grads, *row);
           for (int64_t i = 0; i < width; ++i) sum[i] += grad[i];
           row_norms += std::sqrt(flip::squared_length(grad, width));
         }
@@ -126,9 +132,10 @@ int flip_embedding_norms(const int64_t* ids, const float* output_grads, const in
   return 0;
 }
 
-int flip_layer_norm_grads(const float* inputs, const float* means, const float* inverse_deviations,
-                          const float* output_grads, const int64_t* offsets, int64_t examples, int64_t width,
-                          float* grads, void*) {
+int flip_layer_norm_grads(FlipMatrix inputs, const float* means, const float* inverse_deviations,
+                          FlipMatrix output_grads, const int64_t* offsets, int64_t examples, float* grads, void*) {
+  if (!flip::fits(inputs, offsets[examples]) || !flip::fits(output_grads, inputs.rows)) return FLIP_BAD_ARGUMENT;
+  const int64_t width = inputs.width;
 #pragma omp parallel for schedule(static, 1)
   for (int64_t example = 0; example < examples; ++example) {
     float* weight_grad = grads + example * 2 * width;
@@ -136,13 +143,15 @@ int flip_layer_norm_grads(const float* inputs, const float* means, const float* 
     std::fill_n(weight_grad, 2 * width, 0.f);
     for (int64_t row = offsets[example]; row < offsets[example + 1]; ++row) {
       const float mean = means[row], inverse_deviation = inverse_deviations[row];
+      const float *input = flip::row_of(inputs, row), *grad = flip::row_of(output_grads, row);
 #pragma omp simd
       for (int64_t i = 0; i < width; ++i) {
-        const float grad = output_grads[row * width + i];
-        weight_grad[i] += grad * (inputs[row * width + i] - mean) * inverse_deviation;
-        bias_grad[i] += grad;
+        weight_grad[i] += grad[i] * (input[i] - mean) * inverse_deviation;
+        bias_grad[i] += grad[i];
       }
     }
   }
   return 0;
 }
+
+const char* flip_status_text(int) { return "bad argument"; }

@@ -1,7 +1,7 @@
 // Noise, the optimiser step and clearing the gradient, in one pass over memory.
 #include <algorithm>
 
-#include "../noise.h"
+#include "../step.h"
 #include "simd.h"
 
 #if defined(__AVX2__) && !defined(__AVX512F__)
@@ -54,19 +54,8 @@ void update_all(float* __restrict weights, float* __restrict gradient, float* __
       if (update.noise_std != 0) draw_tile(update.cipher, begin / kTileSize, noise);
       const int64_t end = std::min(begin + kTileSize, count);
 #pragma omp simd
-      for (int64_t i = begin; i < end; ++i) {
-        const float noisy = (gradient[i] + update.noise_std * noise[i - begin]) * update.gradient_scale;
-        float direction = noisy;
-        if constexpr (kMoments >= 1) {
-          direction = first_moment[i] = update.first_decay * first_moment[i] + update.first_gain * noisy;
-        }
-        if constexpr (kMoments == 2) {
-          second_moment[i] = update.second_decay * second_moment[i] + update.second_gain * noisy * noisy;
-          direction /= sqrtf(second_moment[i] * update.second_correction) + update.stabiliser;
-        }
-        weights[i] = update.weight_scale * weights[i] - update.step_size * direction;
-        gradient[i] = 0;
-      }
+      for (int64_t i = begin; i < end; ++i)
+        step<kMoments>(weights, gradient, first_moment, second_moment, i, noise[i - begin], update);
     }
   }
 }
@@ -76,8 +65,7 @@ void update_all(float* __restrict weights, float* __restrict gradient, float* __
 
 int flip_update(float* weights, float* gradient, float* first_moment, float* second_moment, int64_t count,
                 const FlipUpdate* update, void*) {
-  // Past this the 32-bit block counter would wrap and repeat the noise.
-  if (count > (int64_t{1} << 32) * 2 * flip::kPairsPerBlock) return 1;
+  if (count > flip::kMostValues) return FLIP_BAD_ARGUMENT;
   const auto update_all = second_moment  ? flip::update_all<2>
                           : first_moment ? flip::update_all<1>
                                          : flip::update_all<0>;

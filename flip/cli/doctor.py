@@ -1,7 +1,60 @@
 """`flip doctor`."""
 
+import re
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
 import typer
+
+from flip.cli import options
+from flip.cli.outcome import reporting
+from flip.errors import InputError, RunError
+
+if TYPE_CHECKING:
+    from flip.kernels.doctor import Diagnosis
 
 
 def register(app: typer.Typer) -> None:
-    pass
+    app.command(epilog="Example: flip doctor --device cuda:1")(doctor)
+
+
+def doctor(
+    device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
+    as_json: options.Json = False,
+) -> None:
+    """Build the kernels for this machine, check each against its PyTorch twin, and time both."""
+    with reporting(as_json) as outcome:
+        if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9]\d?))?", device):
+            raise InputError(f"device is {device!r}: it should be auto, cpu, cuda or cuda:N")
+
+        from flip.kernels.doctor import diagnose
+        from flip.runtime.preview import choose_device
+
+        diagnosis = diagnose(choose_device(device))
+        outcome.result = asdict(diagnosis)
+        if not as_json:
+            _show(diagnosis)
+        if failed := sorted({check.kernel for check in diagnosis.checks if check.failure}):
+            raise RunError(f"these kernels failed their check, so runs use their slower twins: {', '.join(failed)}")
+
+
+def _show(diagnosis: "Diagnosis") -> None:
+    from flip.kernels.doctor import TIMED_LENGTH, TIMED_WIDTHS
+
+    print(f"Device    {diagnosis.device}")
+    print(f"Back end  {diagnosis.backend}")
+    if diagnosis.build_error:
+        print(f"Build     failed: {diagnosis.build_error}")
+        print("Runs use the slower PyTorch kernels, with the same guarantee.")
+        return
+    print(f"Build     {diagnosis.library}, ready in {diagnosis.build_seconds:.1f} s\n")
+    print(f"{'Kernel':21}{'Type':6}{'Check':8}{'Error':>8}{'ms':>10}{'Twin ms':>10}")
+    for check in diagnosis.checks:
+        error = "" if check.error is None else f"{check.error:.1e}"
+        taken = "" if check.milliseconds is None else f"{check.milliseconds:.3f}"
+        verdict = "FAILED" if check.failure else "passed"
+        print(f"{check.kernel:21}{check.precision:6}{verdict:8}{error:>8}{taken:>10}{check.twin_milliseconds:10.3f}")
+    print(
+        f"\nTimes are for {diagnosis.timed_examples} examples of {TIMED_LENGTH} tokens, "
+        f"in a layer from width {TIMED_WIDTHS[0]} to {TIMED_WIDTHS[1]}."
+    )

@@ -1,5 +1,8 @@
 """Turns one backward pass into a sum of gradients: clipped for each example, or plain for the baseline."""
 
+import math
+from abc import ABC, abstractmethod
+
 import torch
 from torch import Tensor
 
@@ -9,56 +12,105 @@ from flip.engine.rules import (
     Embedding,
     EmbeddingGradients,
     ExampleGradients,
-    FormedGradients,
     LayerNorm,
     Linear,
-    add_embedding_rows,
     bias_gradients,
+    layer_norm_gradients,
     linear_gradients,
 )
+from flip.engine.tied import OutputUse, TiedGradients
 from flip.kernels.interface import Kernels
 
 # Norms count this many rounding units high, so that a clipped gradient cannot come out above the clip norm.
 ROUNDING_MARGIN = 16
 
 
-class ClippedSum:
-    """Holds every layer's gradients until the backward pass ends and each example's whole norm is known."""
+class ClippingCollector(ABC):
+    """Applies each layer's rule. An example whose norm is not finite gets a factor of 0, and so adds nothing."""
 
-    def __init__(self, rows: Rows, kernels: Kernels) -> None:
-        self.squared_norms = torch.zeros(len(rows), dtype=torch.float64, device=rows.device)
+    def __init__(self, rows: Rows, kernels: Kernels, *, clip_norm: float, dtype: torch.dtype) -> None:
+        self._rows = rows
         self._kernels = kernels
-        self._held: list[ExampleGradients] = []
+        self._clip_norm = clip_norm
+        self._dtype = dtype
+        self._tied: OutputUse | None = None
 
     def linear(self, layer: Linear, rows: Rows, output_grads: Tensor, inputs: Tensor) -> None:
-        for gradients in linear_gradients(layer, inputs, output_grads, rows, self._kernels):
-            self._hold(gradients)
+        gradients = linear_gradients(layer, inputs, output_grads, rows, self._kernels)
+        if layer.tied:
+            self._tied = OutputUse(inputs, output_grads, gradients)
+        else:
+            self._take(*gradients)
 
     def embedding(self, layer: Embedding, rows: Rows, output_grads: Tensor, ids: Tensor) -> None:
-        self._hold(EmbeddingGradients(layer, ids, output_grads, rows, self._kernels))
+        gradients = EmbeddingGradients(layer, ids, output_grads, rows, self._kernels)
+        if not layer.tied:
+            return self._take(gradients)
+        if self._tied is None:
+            raise ValueError("a tied embedding's gradient came without its output layer's")
+        output, self._tied = self._tied, None
+        return self._take(TiedGradients(output, gradients))
 
     def layer_norm(self, layer: LayerNorm, rows: Rows, output_grads: Tensor, *statistics: Tensor) -> None:
-        inputs, means, inverse_deviations = statistics
-        grads = self._kernels.layer_norm_grads(inputs, means, inverse_deviations, output_grads, rows.offsets)
-        for slot, half in zip((layer.weight, layer.bias), grads.chunk(2, dim=1), strict=True):
-            self._hold(FormedGradients(slot, half))
+        self._take(layer_norm_gradients(layer, statistics, output_grads, rows, self._kernels))
 
     def bias(self, bias: Slot, rows: Rows, output_grads: Tensor) -> None:
-        self._hold(bias_gradients(bias, output_grads, rows))
+        self._take(bias_gradients(bias, output_grads, rows, self._kernels))
 
-    def _hold(self, gradients: ExampleGradients) -> None:
-        gradients.add_squared_norms(self.squared_norms)  # now, while the rows are still in the cache
-        self._held.append(gradients)
+    @abstractmethod
+    def _take(self, *gradients: ExampleGradients) -> None:
+        """One layer's gradients, for all the examples."""
 
-    def accumulate(self, *, clip_norm: float, dtype: torch.dtype) -> None:
+    def _no_norms(self) -> Tensor:
+        return torch.zeros(len(self._rows), dtype=torch.float64, device=self._rows.device)
+
+    def _factors(self, squared_norms: Tensor, bound: float) -> Tensor:
+        inflation = 1 + ROUNDING_MARGIN * torch.finfo(self._dtype).eps
+        return self._kernels.clip_factors(squared_norms, bound, inflation, self._dtype)
+
+
+class ClippedSum(ClippingCollector):
+    """Holds every layer's gradients until the backward pass ends and each example's whole norm is known."""
+
+    def __init__(self, rows: Rows, kernels: Kernels, *, clip_norm: float, dtype: torch.dtype) -> None:
+        super().__init__(rows, kernels, clip_norm=clip_norm, dtype=dtype)
+        self.squared_norms = self._no_norms()
+        self._held: list[ExampleGradients] = []
+
+    def _take(self, *gradients: ExampleGradients) -> None:
+        for each in gradients:
+            each.add_squared_norms(self.squared_norms)  # now, while the rows are still in the cache
+        self._held += gradients
+
+    def accumulate(self) -> None:
         """Add each example's gradient, scaled to a norm of at most `clip_norm` over all layers together."""
-        norms = self.squared_norms.sqrt() * (1 + ROUNDING_MARGIN * torch.finfo(dtype).eps)
-        factors = (clip_norm / (norms + 1e-6)).clamp(max=1).to(dtype)
+        factors = self._factors(self.squared_norms, self._clip_norm)
         while self._held:
             self._held.pop().accumulate(factors)
 
-    def discard(self) -> None:
-        self._held.clear()
+
+class PerLayerSum(ClippingCollector):
+    """Clips and adds each layer's gradients as they arrive, as FlashDP does, and so holds none.
+
+    Each of K layers is clipped to clip_norm / sqrt(K). They share no coordinate, so an example's whole term has a
+    norm of at most clip_norm, which is what the noise is scaled by.
+    """
+
+    def __init__(self, rows: Rows, kernels: Kernels, *, clip_norm: float, dtype: torch.dtype, layers: int) -> None:
+        super().__init__(rows, kernels, clip_norm=clip_norm, dtype=dtype)
+        self._layer_bound = clip_norm / math.sqrt(layers)
+        self._layers_left = layers
+
+    def _take(self, *gradients: ExampleGradients) -> None:
+        if not self._layers_left:
+            raise ValueError("more layers gave a gradient than share the clip norm")
+        self._layers_left -= 1
+        squared_norms = self._no_norms()
+        for each in gradients:
+            each.add_squared_norms(squared_norms)
+        factors = self._factors(squared_norms, self._layer_bound)
+        for each in gradients:
+            each.accumulate(factors)
 
 
 class PlainSum:
@@ -68,18 +120,17 @@ class PlainSum:
         self._kernels = kernels
 
     def linear(self, layer: Linear, rows: Rows, output_grads: Tensor, inputs: Tensor) -> None:
-        layer.weight.grad.addmm_(output_grads.T, inputs)
+        self._kernels.add_product(layer.weight.grad, output_grads, inputs)
         if layer.bias:
             self.bias(layer.bias, rows, output_grads)
 
     def embedding(self, layer: Embedding, rows: Rows, output_grads: Tensor, ids: Tensor) -> None:
-        add_embedding_rows(layer, ids, output_grads)
+        EmbeddingGradients(layer, ids, output_grads, rows, self._kernels).accumulate(
+            layer.table.grad.new_ones(len(rows))
+        )
 
     def layer_norm(self, layer: LayerNorm, rows: Rows, output_grads: Tensor, *statistics: Tensor) -> None:
-        inputs, means, inverse_deviations = statistics
-        grads = self._kernels.layer_norm_grads(inputs, means, inverse_deviations, output_grads, rows.offsets)
-        for slot, half in zip((layer.weight, layer.bias), grads.sum(0).chunk(2), strict=True):
-            slot.grad.add_(half)
+        layer.grad.add_(layer_norm_gradients(layer, statistics, output_grads, rows, self._kernels).grads.sum(0))
 
     def bias(self, bias: Slot, rows: Rows, output_grads: Tensor) -> None:
-        bias.grad.add_(output_grads.sum(0))
+        bias.grad.add_(output_grads.sum(0, dtype=bias.grad.dtype))

@@ -1,28 +1,39 @@
 """Turns a batch into a sum of per-example gradients. A learner never samples and never adds noise."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Protocol
+import gc
+import logging
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
-from torch.nn import functional
+from torch import Tensor
 
 from flip.engine.allocator import keep_freed_memory
-from flip.engine.collectors import ClippedSum, PlainSum
+from flip.engine.collectors import ClippedSum, PerLayerSum, PlainSum
 from flip.engine.encoder import PackedEncoder
 from flip.engine.examples import Examples
 from flip.engine.features import with_cached_features
-from flip.engine.packing import PackedBatch, micro_batches
+from flip.engine.losses import next_token_loss, summed_loss
+from flip.engine.packing import PackedBatch, Rows, micro_batches
 from flip.engine.parameters import FlatParameters
+from flip.engine.recipe import Clipping, Precision
+from flip.engine.rules import Linear
+from flip.engine.stock import StockModel, is_stock
 from flip.engine.tape import Collector, Tape
-from flip.kernels import load_kernels
+from flip.errors import InputError, RunError
+from flip.kernels import has_bfloat16, load_kernels
 from flip.kernels.interface import Kernels
+from flip.kernels.precision import full_precision
+
+logger = logging.getLogger(__name__)
 
 # On two cores 1024 is 15% slower for the 2-layer BERT, and 4096 is no faster.
 DEFAULT_TOKEN_BUDGET = 2048
+# A micro-batch must keep a GPU busy for as long as Python takes to queue the next. It halves if memory runs out.
+GPU_TOKEN_BUDGET = 32768
 
 
 class Learner(Protocol):
@@ -33,77 +44,122 @@ class Learner(Protocol):
         """The same examples, with whatever work is done that need not be repeated on every step."""
 
     def add_clipped_gradients(self, batch: Examples, *, clip_norm: float) -> None:
-        """Add a term for each example to the gradient: of norm at most `clip_norm`, and from that example alone."""
+        """Add a term for each example to the gradient: of norm at most `clip_norm`, and from that example alone.
+
+        The gradient must be clear: when memory runs out, all of it is cleared and the batch is done again.
+        """
 
     def add_gradients(self, batch: Examples) -> None:
         """The same with no clipping, for the non-private baseline."""
 
 
 class BackpropLearner:
-    """One backward pass for each micro-batch. Its settings change speed and memory, never the sum."""
+    """One backward pass for each micro-batch. The token budget changes speed and memory, never the sum."""
 
     def __init__(
-        self, model: nn.Module, device: torch.device, token_budget: int | None = None, kernels: Kernels | None = None
+        self,
+        model: Any,
+        device: torch.device,
+        token_budget: int | None = None,
+        kernels: Kernels | None = None,
+        *,
+        clipping: Clipping = "global",
+        precision: Precision = "fp32",
     ) -> None:
-        self.encoder = PackedEncoder(model, device)
+        if precision == "bf16" and not has_bfloat16(device):
+            raise InputError(f"precision is 'bf16', which {torch.cuda.get_device_name(device)} lacks: use fp32")
+        self.encoder = StockModel(model, device) if is_stock(model.config) else PackedEncoder(model, device)
         self.parameters = self.encoder.parameters
-        self.kernels = kernels or load_kernels(device, self.parameters.values.dtype)
-        self.token_budget = token_budget or DEFAULT_TOKEN_BUDGET
+        self._reduced_dtype = torch.bfloat16 if precision == "bf16" else None
+        self.kernels = kernels or load_kernels(device, self._reduced_dtype or self.parameters.values.dtype)
+        self.token_budget = token_budget or (GPU_TOKEN_BUDGET if device.type == "cuda" else DEFAULT_TOKEN_BUDGET)
+        self._clipping = clipping
+        self._predicts_tokens = isinstance(self.encoder, StockModel) and self.encoder.predicts_tokens
         self._device = device
         keep_freed_memory()
 
     def prepare(self, examples: Examples) -> Examples:
-        with _full_precision(self._device):
+        if isinstance(self.encoder, StockModel):
+            return examples
+        with full_precision(self._device):
             return with_cached_features(self.encoder, examples, self.token_budget)
 
     def add_clipped_gradients(self, batch: Examples, *, clip_norm: float) -> None:
-        with _full_precision(self._device):
-            for indices in micro_batches(batch, self.token_budget):
-                self._add_clipped(batch.select(indices), clip_norm)
-
-    def _add_clipped(self, examples: Examples, clip_norm: float) -> None:
-        while len(examples):
-            packed = PackedBatch(examples, self._device)
-            collector = ClippedSum(packed.rows, self.kernels)
-            self._backpropagate(packed, collector)
-            finite = collector.squared_norms.isfinite().cpu().numpy()
-            if finite.all():
-                collector.accumulate(clip_norm=clip_norm, dtype=self.parameters.values.dtype)
-                return
-            # An example with no finite norm must add nothing, and 0 * NaN is NaN: go again without it.
-            collector.discard()
-            examples = examples.select(np.flatnonzero(finite))
+        self._add_micro_batches(batch, partial(self._add_clipped, clip_norm=clip_norm))
 
     def add_gradients(self, batch: Examples) -> None:
-        for indices in micro_batches(batch, self.token_budget):
-            self._backpropagate(PackedBatch(batch.select(indices), self._device), PlainSum(self.kernels))
+        self._add_micro_batches(batch, lambda packed: self._backpropagate(packed, PlainSum(self.kernels)))
+
+    def _add_micro_batches(self, batch: Examples, add: Callable[[PackedBatch], None]) -> None:
+        """The same draw is redone: a new one would favour batches that fit, which is not the sampling accounted for."""
+        while not self._fits(batch, add):
+            gc.collect()
+            # Part of the failed micro-batch may be in the sum, and would count twice.
+            self.parameters.gradient.zero_()
+            if self.token_budget <= batch.lengths.max():  # the longest example already goes alone
+                raise RunError(
+                    f"{self._device} has too little memory for one example: lower max_length or the model's size"
+                )
+            self.token_budget //= 2
+            logger.warning("Out of memory: the step starts again with a token budget of %d", self.token_budget)
+
+    def _fits(self, batch: Examples, add: Callable[[PackedBatch], None]) -> bool:
+        try:
+            with full_precision(self._device):
+                for indices in micro_batches(batch, self.token_budget):
+                    add(self._pack(batch.select(indices)))
+        except torch.OutOfMemoryError:
+            return False
+        return True
+
+    def _pack(self, examples: Examples) -> PackedBatch:
+        return PackedBatch(examples, self._device, on_gpu=self.kernels.backend == "cuda")
+
+    def _add_clipped(self, packed: PackedBatch, clip_norm: float) -> None:
+        rows, dtype = packed.rows, self.parameters.values.dtype
+        if self._clipping == "per-layer":
+            per_layer = PerLayerSum(rows, self.kernels, clip_norm=clip_norm, dtype=dtype, layers=self.trained_layers)
+            self._backpropagate(packed, per_layer)
+        else:
+            whole = ClippedSum(rows, self.kernels, clip_norm=clip_norm, dtype=dtype)
+            self._backpropagate(packed, whole)
+            whole.accumulate()
 
     def _backpropagate(self, packed: PackedBatch, collector: Collector) -> None:
         with torch.enable_grad():
-            summed_loss(self.encoder(packed, Tape(collector)), packed.labels).backward()
+            self._summed_loss(packed, Tape(collector, self._reduced_dtype)).backward()
+
+    def _summed_loss(self, packed: PackedBatch, tape: Tape) -> Tensor:
+        logits = self.encoder(packed, tape)
+        return next_token_loss(logits, packed) if self._predicts_tokens else summed_loss(logits, packed.labels)
+
+    @cached_property
+    def trained_layers(self) -> int:
+        """How many share the clip norm under per-layer clipping. Counted on a made-up example, so it is public."""
+        with torch.no_grad():
+            self.encoder(self._pack(Examples.from_lists([[0]], [[0]], np.zeros(1))), tape := _Counting(self.kernels))
+        return tape.layers
 
     def predict(self, examples: Examples) -> NDArray[np.float32]:
-        """The logits, in the order of the examples."""
+        """A classifier's logits, in the order of the examples. Never in bfloat16, so they are the exported model's."""
+        if self._predicts_tokens:
+            raise ValueError("a language model has logits for each token, not for each example")
         groups = list(micro_batches(examples, self.token_budget))
-        with torch.no_grad():
-            logits = [self.encoder(PackedBatch(examples.select(group), self._device), Tape()) for group in groups]
+        with torch.no_grad(), full_precision(self._device):
+            logits = [self.encoder(self._pack(examples.select(group)), Tape()) for group in groups]
         return np.asarray(torch.cat(logits).cpu(), dtype=np.float32)[np.argsort(np.concatenate(groups))]
 
 
-def summed_loss(logits: Tensor, labels: Tensor) -> Tensor:
-    """Summed, not averaged, so that an example's gradient does not depend on how many others were drawn."""
-    if labels.is_floating_point():
-        return functional.mse_loss(logits.squeeze(1), labels.to(logits.dtype), reduction="sum")
-    return functional.cross_entropy(logits, labels, reduction="sum")
+class _Counting(Tape):
+    def __init__(self, kernels: Kernels) -> None:
+        super().__init__(PlainSum(kernels))
+        self.layers = 0
 
+    def linear(self, layer: Linear, inputs: Tensor, rows: Rows) -> Tensor:
+        if layer.tied and layer.weight.trained:
+            self.layers -= 1  # it is clipped together with its embedding
+        return super().linear(layer, inputs, rows)
 
-@contextmanager
-def _full_precision(device: torch.device) -> Iterator[None]:
-    """A caller's TF32 or autocast setting could round norms downwards by far more than the margin."""
-    backend = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
-    previous, backend.matmul.fp32_precision = backend.matmul.fp32_precision, "ieee"
-    try:
-        with torch.autocast(device.type, enabled=False):
-            yield
-    finally:
-        backend.matmul.fp32_precision = previous
+    def watch(self, outputs: Tensor, rows: Rows, report: Callable[..., None], *kept: Tensor) -> Tensor:
+        self.layers += 1
+        return outputs

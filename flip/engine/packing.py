@@ -2,12 +2,17 @@
 
 from collections.abc import Iterator
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from flip.engine.examples import Examples, Indices, offsets_of
+
+# On a GPU attention takes a launch for each of at most this many groups, however many lengths there are.
+MOST_BUCKETS = 4
 
 
 def micro_batches(examples: Examples, token_budget: int) -> Iterator[Indices]:
@@ -22,14 +27,21 @@ def micro_batches(examples: Examples, token_budget: int) -> Iterator[Indices]:
         start = stop
 
 
+def upload(array: NDArray[Any], device: torch.device) -> Tensor:
+    """A copy from pinned memory joins the GPU's queue. Any other would wait for the queue to empty."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
 class Rows:
     """Which rows of a packed matrix belong to which example. Examples stand shortest first."""
 
-    def __init__(self, lengths: Indices, device: torch.device) -> None:
+    def __init__(self, lengths: Indices, device: torch.device, on_gpu: bool = False) -> None:
         if len(lengths) and (lengths[0] < 1 or (np.diff(lengths) < 0).any()):
             raise ValueError("packed examples must be sorted by length, and none may be empty")
         self.lengths = lengths
         self.device = device
+        self.on_gpu = on_gpu or device.type != "cpu"  # emulated CUDA kernels take a GPU's path with CPU tensors
         self.starts = offsets_of(lengths)
 
     def __len__(self) -> int:
@@ -37,12 +49,17 @@ class Rows:
 
     @cached_property
     def offsets(self) -> Tensor:
-        return torch.as_tensor(self.starts, device=self.device)
+        return upload(self.starts, self.device)
 
     @cached_property
     def owners(self) -> Tensor:
         """The example of each row."""
-        return torch.as_tensor(np.repeat(np.arange(len(self)), self.lengths), device=self.device)
+        return upload(np.repeat(np.arange(len(self)), self.lengths), self.device)
+
+    @cached_property
+    def positions(self) -> Tensor:
+        """The place of each row in its example."""
+        return upload(np.arange(self.starts[-1]) - np.repeat(self.starts[:-1], self.lengths), self.device)
 
     @cached_property
     def runs(self) -> list[tuple[int, int]]:
@@ -53,22 +70,68 @@ class Rows:
     @cached_property
     def one_each(self) -> "Rows":
         """The same examples, cut down to a row each."""
-        return Rows(np.ones_like(self.lengths), self.device)
+        return Rows(np.ones_like(self.lengths), self.device, self.on_gpu)
+
+    @cached_property
+    def buckets(self) -> "Buckets":
+        return Buckets(self)
 
     def split_runs(self, matrix: Tensor) -> list[Tensor]:
         """Views of shape examples x length x width, one for each run."""
-        pieces = matrix.split([count * length for count, length in self.runs])
+        sizes = [count * length for count, length in self.runs]
+        pieces = matrix.split(sizes) if len(sizes) > 1 else [matrix]  # undoing a split copies the gradient
         return [piece.unflatten(0, run) for piece, run in zip(pieces, self.runs, strict=True)]
+
+
+class Buckets:
+    """Examples in groups of one length, for batched products: the runs, or on a GPU a few padded groups."""
+
+    def __init__(self, rows: Rows) -> None:
+        self._rows = self._padded = rows
+        self._places: Tensor | None = None  # of each row, among the padded ones
+        if rows.on_gpu and len(rows.runs) > MOST_BUCKETS:
+            self._padded = Rows(_padded_lengths(rows.lengths), rows.device)
+            shifts = np.repeat((self._padded.starts - rows.starts)[:-1], rows.lengths)
+            self._places = upload(np.arange(len(shifts)) + shifts, rows.device)
+
+    def split(self, matrix: Tensor) -> list[Tensor]:
+        """Examples x length x the rest of the shape, for each group."""
+        if self._places is not None:
+            matrix = matrix.new_zeros(self._padded.starts[-1], *matrix.shape[1:]).index_copy_(0, self._places, matrix)
+        return self._padded.split_runs(matrix)
+
+    def join(self, groups: list[Tensor]) -> Tensor:
+        """Undoes `split`."""
+        matrix = torch.cat([group.flatten(0, 1) for group in groups]) if len(groups) > 1 else groups[0].flatten(0, 1)
+        return matrix if self._places is None else matrix.index_select(0, self._places)
+
+    @cached_property
+    def masks(self) -> list[Tensor | None]:
+        """For each group, examples x 1 x 1 x length: true for a real row. None if there is no padding."""
+        if self._places is None:
+            return [None] * len(self._rows.runs)
+        real = torch.ones_like(self._places, dtype=torch.bool)
+        return [group[:, None, None] for group in self.split(real)]
+
+
+def _padded_lengths(lengths: Indices) -> Indices:
+    """From the longest down, a group takes the examples over half its length. The last takes all that are left."""
+    padded, left = lengths.copy(), len(lengths)
+    for _ in range(MOST_BUCKETS):
+        if left:
+            padded[:left] = longest = lengths[left - 1]
+            left = int(np.searchsorted(lengths, longest / 2, side="right"))
+    return padded
 
 
 class PackedBatch:
     """A micro-batch on its device."""
 
-    def __init__(self, examples: Examples, device: torch.device) -> None:
+    def __init__(self, examples: Examples, device: torch.device, on_gpu: bool = False) -> None:
         self.examples = examples
-        self.rows = Rows(examples.lengths, device)
-        self.tokens = torch.as_tensor(examples.tokens, dtype=torch.int64, device=device)
-        self.token_types = torch.as_tensor(examples.token_types, dtype=torch.int64, device=device)
-        self.labels = torch.as_tensor(examples.labels, device=device)
+        self.rows = Rows(examples.lengths, device, on_gpu)
+        self.tokens = upload(examples.tokens.astype(np.int64), device)
+        self.token_types = upload(examples.token_types.astype(np.int64), device)
+        self.labels = upload(examples.labels, device)
         table = examples.features
-        self.features = None if table is None else torch.as_tensor(table[examples.tokens], device=device)
+        self.features = None if table is None else upload(table[examples.tokens], device)

@@ -11,6 +11,7 @@ from torch.nn import functional
 from flip.engine.packing import Rows
 from flip.engine.parameters import Slot
 from flip.engine.rules import Embedding, LayerNorm, Linear
+from flip.kernels.twin import widened
 
 
 class Collector(Protocol):
@@ -26,29 +27,45 @@ class Collector(Protocol):
 
 
 class Tape:
-    """An architecture touches its weights only through a tape. With no collector it only computes."""
+    """An architecture touches its weights only through a tape. With no collector it only computes.
 
-    def __init__(self, collector: Collector | None = None) -> None:
+    With a `dtype`, layers compute in it, on copies of their weights.
+    """
+
+    def __init__(self, collector: Collector | None = None, dtype: torch.dtype | None = None) -> None:
         self._collector = collector
+        self._dtype = dtype
 
     def linear(self, layer: Linear, inputs: Tensor, rows: Rows) -> Tensor:
-        outputs = functional.linear(inputs, layer.weight.value, layer.bias.value if layer.bias else None)
+        inputs = self._cast(inputs)
+        outputs = functional.linear(inputs, *self._weights(layer))
         if self._collector is None or not layer.weight.trained:
             return self._watch_bias(layer.bias, outputs, rows)
         return self.watch(outputs, rows, partial(self._collector.linear, layer, rows), inputs)
 
     def embedding(self, layer: Embedding, ids: Tensor, rows: Rows) -> Tensor:
-        outputs = functional.embedding(ids, layer.table.value)
+        outputs = self._cast(functional.embedding(ids, layer.table.value))
         if self._collector is None or not layer.table.trained:
             return outputs
         return self.watch(outputs, rows, partial(self._collector.embedding, layer, rows), ids)
 
     def layer_norm(self, layer: LayerNorm, inputs: Tensor, rows: Rows) -> Tensor:
-        weight, bias = layer.weight.value, layer.bias.value
-        outputs, *statistics = torch.native_layer_norm(inputs, weight.shape, weight, bias, layer.stabiliser)
+        inputs, (weight, bias) = self._cast(inputs), self._weights(layer)
+        if layer.centred:
+            outputs, *statistics = torch.native_layer_norm(inputs, weight.shape, weight, bias, layer.stabiliser)
+        else:
+            outputs = functional.rms_norm(inputs, list(weight.shape), weight, layer.stabiliser)
+            statistics = _uncentred_statistics(inputs.detach(), layer.stabiliser)
         if self._collector is None or not layer.weight.trained:
             return self._watch_bias(layer.bias, outputs, rows)
-        return self.watch(outputs, rows, partial(self._collector.layer_norm, layer, rows), inputs, *statistics)
+        report = partial(self._collector.layer_norm, layer, rows)
+        return self.watch(outputs, rows, report, inputs, *map(widened, statistics))
+
+    def _weights(self, layer: Linear | LayerNorm) -> tuple[Tensor, Tensor | None]:
+        return self._cast(layer.weight.value), self._cast(layer.bias.value) if layer.bias else None
+
+    def _cast(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self._dtype) if self._dtype else tensor
 
     def _watch_bias(self, bias: Slot | None, outputs: Tensor, rows: Rows) -> Tensor:
         if self._collector is None or bias is None or not bias.trained:
@@ -57,8 +74,17 @@ class Tape:
 
     def watch(self, outputs: Tensor, rows: Rows, report: Callable[..., None], *kept: Tensor) -> Tensor:
         """Every trained layer's output passes here. `report` takes its gradient, and then the kept tensors."""
+        if len(outputs) != rows.starts[-1]:  # a GPU's kernels cannot check this
+            raise ValueError(f"a layer gave {len(outputs)} rows where the examples have {rows.starts[-1]}")
         watched: Tensor = _Watch.apply(outputs, _ANCHOR, report, [tensor.detach().contiguous() for tensor in kept])
         return watched
+
+
+def _uncentred_statistics(inputs: Tensor, stabiliser: float) -> list[Tensor]:
+    lengths = torch.linalg.vector_norm(
+        inputs, dim=1, keepdim=True, dtype=torch.promote_types(inputs.dtype, torch.float)
+    )
+    return [torch.zeros_like(lengths), (lengths.square() / inputs.shape[1] + stabiliser).rsqrt()]
 
 
 # Makes the backward pass reach layers whose inputs need no gradient, such as embeddings.

@@ -5,7 +5,9 @@ from functools import cache
 
 import torch
 
-from flip.kernels.build import BuildError, build_cpu_library
+from flip.kernels.build import BuildError, build_cpu_library, build_cuda_library
+from flip.kernels.check import Check, check_kernels
+from flip.kernels.cuda import CudaKernels
 from flip.kernels.interface import Kernels
 from flip.kernels.native import NativeKernels
 from flip.kernels.twin import TorchKernels
@@ -15,13 +17,47 @@ logger = logging.getLogger(__name__)
 
 @cache
 def load_kernels(device: torch.device, dtype: torch.dtype, /) -> Kernels:
-    """The fastest kernels that work here. A fall-back is announced, once."""
-    if device.type == "cpu" and dtype == torch.float32:
-        try:
-            return NativeKernels(build_cpu_library())
-        except (BuildError, OSError) as error:
-            reason = str(error)
-    else:
-        reason = f"there are no native ones for {dtype} on {device.type}"
+    """The fastest kernels that work here, for activations of this type. A fall-back is announced, once."""
+    try:
+        kernels = build_kernels(device, dtype)
+    except (BuildError, OSError) as error:
+        return _twins(str(error))
+    return without_failures(kernels, check_kernels(kernels))
+
+
+def build_kernels(device: torch.device, dtype: torch.dtype) -> NativeKernels:
+    """Not yet checked."""
+    if device.type == "cpu" and dtype in NativeKernels.matrix_types:
+        return NativeKernels(build_cpu_library())
+    if device.type == "cuda" and dtype in CudaKernels.matrix_types:
+        kernels = CudaKernels(build_cuda_library(torch.cuda.get_device_capability(device)), device)
+        if not has_bfloat16(device):
+            kernels.matrix_types = (torch.float32,)
+        return kernels
+    raise BuildError(f"there are no native ones for {dtype} on {device.type}")
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def without_failures(kernels: NativeKernels, checks: list[Check]) -> Kernels:
+    """A kernel that failed for either type gives way to its twin."""
+    failures = {check.kernel: check.failure for check in checks if check.failure}
+    # add_product is torch's own, and passes even where the library cannot start.
+    if all(check.kernel in failures for check in checks if check.kernel != "add_product"):
+        return _twins(f"no native one passed its check on {kernels.device}: {next(iter(failures.values()))}")
+    for name, failure in failures.items():
+        logger.warning(
+            "The kernel %s failed its check on %s: %s. Its slower PyTorch twin runs, with the same guarantee",
+            name,
+            kernels.device,
+            failure,
+        )
+        kernels.disable(name)
+    return kernels
+
+
+def _twins(reason: str) -> Kernels:
     logger.warning("Using the slower PyTorch kernels, with the same guarantee: %s", reason)
     return TorchKernels()

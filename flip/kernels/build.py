@@ -8,10 +8,12 @@ import shlex
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tempfile
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
-import ninja
 import torch
 
 from flip.storage import cache_home
@@ -26,6 +28,7 @@ _FLAGS = ["-std=c++17", "-O3", "-fPIC", "-fno-math-errno", "-ffp-contract=fast"]
 # Apple's compiler has no OpenMP runtime. Elsewhere the kernels share torch's thread pool.
 _THREAD_FLAG = "-fopenmp-simd" if sys.platform == "darwin" else "-fopenmp"
 _VECTOR_FLAGS = {"AVX2": ["-mavx2", "-mfma"], "AVX512": ["-mavx512f", "-mavx512dq", "-mfma"]}
+CUDA_FLAGS = ["-std=c++17", "-O3", "-Xcompiler", "-fPIC"]
 
 
 class BuildError(Exception):
@@ -36,14 +39,24 @@ def build_cpu_library(instruction_set: str | None = None) -> Path:
     """The shared library for an instruction set, by default the widest that this processor has."""
     instruction_set = instruction_set or torch.backends.cpu.get_cpu_capability()
     flags = [*_FLAGS, _THREAD_FLAG, *_VECTOR_FLAGS.get(instruction_set, [])]
-    library = cache_home() / "kernels" / f"cpu-{_fingerprint(flags)}.so"
+    return _build("cpu", _find_compiler, flags)
+
+
+def build_cuda_library(capability: tuple[int, int]) -> Path:
+    """The shared library for cards of one compute capability. It links CUDA's runtime statically, and not torch."""
+    architecture = "".join(map(str, capability))
+    return _build("cuda", find_nvcc, [*CUDA_FLAGS, f"-gencode=arch=compute_{architecture},code=sm_{architecture}"])
+
+
+def _build(folder_name: str, find_compiler: Callable[[], list[str]], flags: list[str]) -> Path:
+    library = cache_home() / "kernels" / f"{folder_name}-{_fingerprint(flags)}.so"
     if not library.exists():
-        compiler = _find_compiler()
-        logger.info("Compiling the CPU kernels, once for this machine")
+        command = shlex.join([*find_compiler(), *flags])
+        logger.info("Compiling the %s kernels, once for this machine", folder_name.upper())
         library.parent.mkdir(parents=True, exist_ok=True)
         # Built apart and moved in whole, so that two first runs cannot spoil each other's library.
         with tempfile.TemporaryDirectory(dir=library.parent) as folder:
-            _compile(Path(folder), shlex.join([*compiler, *flags])).replace(library)
+            _compile(Path(folder), folder_name, command).replace(library)
     return library
 
 
@@ -62,19 +75,42 @@ def _find_compiler() -> list[str]:
     raise BuildError("no C++ compiler was found (install g++, or name one in CXX)")
 
 
-def _compile(folder: Path, command: str) -> Path:
+def find_nvcc() -> list[str]:
+    """The one named in CUDACXX; else CUDA_HOME's, the path's, the toolkit's usual one, or pip's."""
+    if chosen := shlex.split(os.environ.get("CUDACXX", "")):
+        places = chosen[:1]
+    else:
+        homes = [os.environ.get("CUDA_HOME"), "/usr/local/cuda", Path(sysconfig.get_path("platlib"), "nvidia", "cu13")]
+        places = [f"{home}/bin/nvcc" if home else "" for home in homes]
+        places.insert(1, "nvcc")
+    if not (found := next(filter(None, map(shutil.which, places)), None)):
+        raise BuildError("nvcc was not found (install the CUDA toolkit, or name nvcc in CUDACXX)")
+    # pip's toolkit keeps its libraries in lib, where its nvcc does not look.
+    return [found, *chosen[1:], f"-L{Path(found).resolve().parents[1] / 'lib'}"]
+
+
+def _compile(folder: Path, folder_name: str, command: str) -> Path:
     shutil.copytree(SOURCES, folder / "csrc")
-    units = [source.stem for source in sorted((SOURCES / "cpu").glob("*.cpp"))]
+    units = sorted(source.name for source in (SOURCES / folder_name).iterdir() if source.suffix in (".cpp", ".cu"))
     script = [
         f"compiler = {command.replace('$', '$$')}",
         "rule compile\n  command = $compiler -c $in -o $out",
         "rule link\n  command = $compiler -shared $in -o $out",
-        *(f"build {unit}.o: compile csrc/cpu/{unit}.cpp" for unit in units),
+        *(f"build {unit}.o: compile csrc/{folder_name}/{unit}" for unit in units),
         f"build kernels.so: link {' '.join(f'{unit}.o' for unit in units)}",
     ]
     (folder / "build.ninja").write_text("\n".join(script) + "\n")
-    program = shutil.which("ninja", path=ninja.BIN_DIR) or "ninja"
-    result = subprocess.run([program], cwd=folder, capture_output=True, text=True, check=False)
+    result = subprocess.run([find_ninja()], cwd=folder, capture_output=True, text=True, check=False)
     if result.returncode:
-        raise BuildError(f"the C++ compiler failed:\n{(result.stdout + result.stderr)[-1500:].strip()}")
+        raise BuildError(f"the compiler failed:\n{(result.stdout + result.stderr)[-1500:].strip()}")
     return folder / "kernels.so"
+
+
+def find_ninja() -> str:
+    """pip's, even where its folder is not on the path, or else the system's."""
+    with suppress(ImportError):
+        from ninja import BIN_DIR
+
+        if program := shutil.which("ninja", path=BIN_DIR):
+            return program
+    return "ninja"

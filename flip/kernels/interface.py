@@ -1,11 +1,12 @@
 """What every set of kernels offers. The rows of example i are offsets[i] to offsets[i + 1]."""
 
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
-Backend = Literal["cpu", "torch"]
+Backend = Literal["cuda", "cpu", "torch"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,8 +43,19 @@ class Update:
     stabiliser: float = 0.0
 
 
+class Margins(NamedTuple):
+    """What makes a computed norm an upper bound. A ceiling is what a squared norm would be if no rows cancelled."""
+
+    cancellation_limit: float  # below this share of its ceiling, a Gram result is not used
+    gram_rounding: float  # this share of the ceiling is added to a Gram result
+    sum_rounding: float  # this share of the ceiling's root is added to every norm
+
+
 class Kernels(Protocol):
+    """Inputs and output gradients may be bfloat16. Squared norms are float64; nothing is summed below float32."""
+
     backend: Backend
+    disabled: tuple[str, ...]  # the kernels that failed their check, and gave way to their twins
 
     def update(
         self, weights: Tensor, gradient: Tensor, moments: list[Tensor], update: Update, noise: Noise | None
@@ -64,3 +76,39 @@ class Kernels(Protocol):
         self, inputs: Tensor, means: Tensor, inverse_deviations: Tensor, output_grads: Tensor, offsets: Tensor
     ) -> Tensor:
         """A row for each example: its gradient for a LayerNorm's weight, then for the bias."""
+
+    def add_linear_norms(
+        self,
+        totals: Tensor,
+        inputs: Tensor,
+        output_grads: Tensor,
+        offsets: Tensor,
+        bias: bool,
+        gram: tuple[Tensor, Tensor] | None,
+        margins: Margins,
+    ) -> None:
+        """Add an upper bound on each example's squared norm for a linear layer.
+
+        `gram` is what `gram_norms` gave for the first examples. For the others, and wherever that has cancelled, the
+        norm comes from the gradient itself.
+        """
+
+    def add_squares(self, totals: Tensor, grads: Tensor) -> None:
+        """Add each example's squared norm, from gradients that are written out."""
+
+    def clip_factors(self, squared_norms: Tensor, clip_norm: float, inflation: float, dtype: torch.dtype) -> Tensor:
+        """min(1, clip_norm / (norm * inflation + 1e-6)), and 0 for a norm that is not finite."""
+
+    def weigh_rows(self, matrix: Tensor, factors: Tensor, owners: Tensor, sums: Tensor | None, scale: bool) -> Tensor:
+        """Add the rows, each times its owner's factor, to `sums`. Return those products, or the rows if not `scale`.
+
+        A row whose factor is 0 comes back as zeros, even if it held NaN. It may be cleared in `matrix` itself.
+        """
+
+    def add_product(self, total: Tensor, left: Tensor, right: Tensor) -> None:
+        """total += left^T right, in the precision of `total`."""
+
+    def add_embedding_grads(
+        self, table: Tensor, ids: Tensor, output_grads: Tensor, factors: Tensor, owners: Tensor, padding_id: int
+    ) -> None:
+        """Add each row, times its owner's factor, to its id's row of `table`, unless that is `padding_id`."""

@@ -1,4 +1,4 @@
-"""Binds the functions of csrc/flip.h. Shapes, types and devices are checked here, as C cannot."""
+"""Binds the functions that every library of csrc/ has. Shapes, types and devices are checked here, as C cannot."""
 
 import ctypes
 from dataclasses import asdict, fields
@@ -8,6 +8,10 @@ import torch
 from torch import Tensor
 
 from flip.kernels.interface import Backend, Noise, Update
+from flip.kernels.ops import open_library
+from flip.kernels.twin import TorchKernels
+
+CPU = torch.device("cpu")
 
 
 class _FlipUpdate(ctypes.Structure):
@@ -18,96 +22,106 @@ class _FlipUpdate(ctypes.Structure):
     )
 
 
-class NativeKernels:
-    backend: Backend = "cpu"
+class NativeKernels(TorchKernels):
+    """The CPU library. The twins serve for the rest."""
 
-    def __init__(self, library: Path) -> None:
-        self._library = ctypes.CDLL(str(library))
+    backend: Backend = "cpu"
+    matrix_types: tuple[torch.dtype, ...] = (torch.float32,)
+
+    def __init__(self, library: Path, device: torch.device = CPU) -> None:
+        self.library = library
+        self.device = torch.empty(0, device=device).device  # with its index
+        open_library(str(library))
+
+    def disable(self, name: str) -> None:
+        """From now on the kernel's twin runs in its place."""
+        self.disabled += (name,)
+        setattr(self, name, getattr(TorchKernels(), name))
 
     def update(
         self, weights: Tensor, gradient: Tensor, moments: list[Tensor], update: Update, noise: Noise | None
     ) -> None:
-        count = len(weights)
-        arguments = _FlipUpdate(**asdict(update))
+        settings = _FlipUpdate(**asdict(update))
         if noise:
-            arguments.cipher[:] = noise.key + noise.nonce
-            arguments.noise_std = noise.std
-        pointers = [_pointer(tensor, count) for tensor in (weights, gradient, *moments)]
-        self._call("flip_update", *pointers, *[None] * (2 - len(moments)), count, ctypes.byref(arguments))
+            settings.cipher[:] = noise.key + noise.nonce
+            settings.noise_std = noise.std
+        vectors = [self._vector(tensor, len(weights)) for tensor in (weights, gradient, *moments)]
+        as_bytes = torch.frombuffer(bytearray(settings), dtype=torch.uint8)
+        self._call("update", *vectors, *[None] * (2 - len(moments)), len(weights), as_bytes)
 
     def gram_norms(
         self, inputs: Tensor, output_grads: Tensor, offsets: Tensor, bias: bool = True
     ) -> tuple[Tensor, Tensor]:
-        rows, examples = _extent(offsets)
-        input_width, output_width = inputs.shape[1], output_grads.shape[1]
+        examples = len(offsets) - 1
+        # A block for each pair of 64-token tiles, in an example twice as long as the average.
+        tiles = 2 * len(inputs) // (64 * examples) + 2
         norms, ceilings = inputs.new_empty(2, examples, dtype=torch.float64)
         self._call(
-            "flip_gram_norms",
-            _pointer(inputs, rows, input_width),
-            _pointer(output_grads, rows, output_width),
-            _pointer(offsets, examples + 1, dtype=torch.int64),
-            examples,
-            input_width,
-            output_width,
-            int(bias),
-            _pointer(norms, examples, dtype=torch.float64),
-            _pointer(ceilings, examples, dtype=torch.float64),
+            "gram_norms",
+            *self._matrices(inputs, output_grads),
+            *self._packing(offsets),
+            bias,
+            *self._partials(examples, min(tiles * (tiles + 1) // 2, 256)),
+            norms,
+            ceilings,
         )
         return norms, ceilings
 
     def embedding_norms(
         self, ids: Tensor, output_grads: Tensor, offsets: Tensor, padding_id: int
     ) -> tuple[Tensor, Tensor]:
-        rows, examples = _extent(offsets)
-        width = output_grads.shape[1]
+        examples = len(offsets) - 1
         norms, ceilings = output_grads.new_empty(2, examples, dtype=torch.float64)
         self._call(
-            "flip_embedding_norms",
-            _pointer(ids, rows, dtype=torch.int64),
-            _pointer(output_grads, rows, width),
-            _pointer(offsets, examples + 1, dtype=torch.int64),
-            examples,
-            width,
+            "embedding_norms",
+            self._vector(ids, len(output_grads), torch.int64),
+            *self._matrices(output_grads),
+            *self._packing(offsets),
             padding_id,
-            _pointer(norms, examples, dtype=torch.float64),
-            _pointer(ceilings, examples, dtype=torch.float64),
+            *self._partials(examples, len(ids) // (8 * examples) + 1),
+            norms,
+            ceilings,
         )
         return norms, ceilings
 
     def layer_norm_grads(
         self, inputs: Tensor, means: Tensor, inverse_deviations: Tensor, output_grads: Tensor, offsets: Tensor
     ) -> Tensor:
-        rows, examples = _extent(offsets)
-        width = inputs.shape[1]
-        grads = inputs.new_empty(examples, 2 * width)
+        rows, width = inputs.shape
+        grads = inputs.new_empty(len(offsets) - 1, 2 * width, dtype=torch.float32)
         self._call(
-            "flip_layer_norm_grads",
-            _pointer(inputs, rows, width),
-            _pointer(means, rows, 1),
-            _pointer(inverse_deviations, rows, 1),
-            _pointer(output_grads, rows, width),
-            _pointer(offsets, examples + 1, dtype=torch.int64),
-            examples,
-            width,
-            _pointer(grads, examples, 2 * width),
+            "layer_norm_grads",
+            *self._matrices(inputs),
+            *(self._checked(each, (rows, 1), torch.float32).view(-1) for each in (means, inverse_deviations)),
+            self._checked(output_grads, (rows, width), inputs.dtype),
+            *self._packing(offsets),
+            grads.view(-1),
         )
         return grads
 
-    def _call(self, name: str, *arguments: object) -> None:
-        widened = (ctypes.c_int64(value) if isinstance(value, int) else value for value in arguments)
-        if status := getattr(self._library, name)(*widened, None):
-            raise RuntimeError(f"{name} failed with status {status}")
+    def _call(self, name: str, *arguments: Tensor | float | None) -> None:
+        getattr(torch.ops.flip, name).default(str(self.library), *arguments)
 
+    def _partials(self, examples: int, parts: int) -> tuple[Tensor | None, int]:
+        """Room for `parts` blocks to share each example. On the CPU one thread takes it whole."""
+        return None, 1
 
-def _extent(offsets: Tensor) -> tuple[int, int]:
-    """The numbers of rows and examples that the offsets describe."""
-    return int(offsets[-1]), len(offsets) - 1
+    def _packing(self, offsets: Tensor) -> tuple[Tensor, int]:
+        return self._vector(offsets, len(offsets), torch.int64), len(offsets) - 1
 
+    def _matrices(self, *matrices: Tensor) -> list[Tensor]:
+        """They must have the same rows and the same type."""
+        first = matrices[0]
+        dtype = first.dtype if first.dtype in self.matrix_types else torch.float32
+        return [self._checked(matrix, (len(first), matrix.shape[-1]), dtype) for matrix in matrices]
 
-def _pointer(tensor: Tensor, *shape: int, dtype: torch.dtype = torch.float32) -> ctypes.c_void_p:
-    if not (tensor.shape == shape and tensor.dtype == dtype and tensor.is_cpu and tensor.is_contiguous()):
-        raise ValueError(
-            f"the kernel needs a contiguous CPU tensor of {dtype} and shape {shape}, "
-            f"not one on {tensor.device} of {tensor.dtype}, shape {tuple(tensor.shape)}, strides {tensor.stride()}"
-        )
-    return ctypes.c_void_p(tensor.data_ptr())
+    def _vector(self, tensor: Tensor, length: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return self._checked(tensor, (length,), dtype)
+
+    def _checked(self, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        if (tensor.shape, tensor.dtype, tensor.device) != (shape, dtype, self.device) or not tensor.is_contiguous():
+            raise ValueError(
+                f"the kernel needs a contiguous tensor on {self.device} of {dtype} and shape {shape}, "
+                f"not one on {tensor.device} of {tensor.dtype}, shape {tuple(tensor.shape)}, strides {tensor.stride()}"
+            )
+        return tensor

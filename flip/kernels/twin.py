@@ -1,12 +1,14 @@
 """Each native kernel in plain PyTorch: the reference for tests, and the fall-back on any device."""
 
 import math
+from functools import reduce
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from flip.kernels.interface import Backend, Noise, Update
+from flip.kernels.interface import Backend, Margins, Noise, Update
 
 # The layout of csrc/noise.h, so that one key gives the same noise on every back end.
 PAIRS_PER_BLOCK = 5
@@ -16,6 +18,7 @@ TILE_SIZE = 2 * PAIRS_PER_BLOCK * BLOCKS_PER_TILE
 
 class TorchKernels:
     backend: Backend = "torch"
+    disabled: tuple[str, ...] = ()
 
     def update(
         self, weights: Tensor, gradient: Tensor, moments: list[Tensor], update: Update, noise: Noise | None
@@ -44,8 +47,8 @@ class TorchKernels:
         sizes = (lengths * counts).tolist()
         norms, ceilings = [], []
         for count, *rows in zip(counts.tolist(), inputs.split(sizes), output_grads.split(sizes), strict=True):
-            run_inputs, run_grads = (matrix.unflatten(0, (count, -1)) for matrix in rows)
-            products = ((run_inputs @ run_inputs.mT).double() + bias) * (run_grads @ run_grads.mT)
+            run_inputs, run_grads = (widened(matrix).unflatten(0, (count, -1)) for matrix in rows)
+            products = (_gram(run_inputs) + bias) * _gram(run_grads)
             norms.append(products.sum((1, 2)))
             ceilings.append(products.diagonal(dim1=1, dim2=2).sqrt().sum(1).square())
         return torch.cat(norms), torch.cat(ceilings)
@@ -55,7 +58,7 @@ class TorchKernels:
     ) -> tuple[Tensor, Tensor]:
         examples = len(offsets) - 1
         pairs, pair_of_row = (ids * examples + _owners(offsets)).unique(return_inverse=True)
-        together = _sum_rows(output_grads, pair_of_row, len(pairs)).double().norm(dim=1)
+        together = _sum_rows(widened(output_grads), pair_of_row, len(pairs)).double().norm(dim=1)
         apart = _sum_rows(output_grads.double().norm(dim=1), pair_of_row, len(pairs))
         squares = (
             torch.stack([together, apart], dim=1).square().masked_fill((pairs // examples == padding_id)[:, None], 0)
@@ -66,8 +69,74 @@ class TorchKernels:
     def layer_norm_grads(
         self, inputs: Tensor, means: Tensor, inverse_deviations: Tensor, output_grads: Tensor, offsets: Tensor
     ) -> Tensor:
+        inputs, output_grads = widened(inputs), widened(output_grads)
         by_row = torch.cat([output_grads * (inputs - means) * inverse_deviations, output_grads], dim=1)
         return _sum_rows(by_row, _owners(offsets), len(offsets) - 1)
+
+    def add_linear_norms(
+        self,
+        totals: Tensor,
+        inputs: Tensor,
+        output_grads: Tensor,
+        offsets: Tensor,
+        bias: bool,
+        gram: tuple[Tensor, Tensor] | None,
+        margins: Margins,
+    ) -> None:
+        norms, ceilings = gram or (totals[:0], totals[:0])
+        bounds = norms.add(ceilings, alpha=margins.gram_rounding).sqrt_()
+        bounds.add_(ceilings.sqrt(), alpha=margins.sum_rounding)
+        cancelled = (norms < margins.cancellation_limit * ceilings).nonzero().flatten().tolist()
+        if cancelled:
+            bounds[cancelled] = 0
+        totals[: len(norms)].addcmul_(bounds, bounds)
+        for example in (*cancelled, *range(len(norms), len(totals))):
+            own = slice(*offsets[example : example + 2].tolist())
+            left, right = output_grads[own].double(), functional.pad(inputs[own].double(), (0, int(bias)), value=1)
+            row_norms = left.norm(dim=1) @ right.norm(dim=1)
+            totals[example] += ((left.T @ right).norm() + margins.sum_rounding * row_norms).square()
+
+    def add_squares(self, totals: Tensor, grads: Tensor) -> None:
+        # Row by row, then in float64: one long float32 sum comes out measurably low.
+        totals += torch.linalg.vector_norm(grads, dim=-1).double().square_().view(len(grads), -1).sum(1)
+
+    def clip_factors(self, squared_norms: Tensor, clip_norm: float, inflation: float, dtype: torch.dtype) -> Tensor:
+        factors = clip_norm / (squared_norms.sqrt() * inflation + 1e-6)
+        # NaN fails the comparison. So does a subnormal factor, which could round upwards by far more than the margin.
+        return factors.clamp(max=1).where(factors >= torch.finfo(dtype).tiny, 0).to(dtype)
+
+    def weigh_rows(self, matrix: Tensor, factors: Tensor, owners: Tensor, sums: Tensor | None, scale: bool) -> Tensor:
+        # 0 * NaN is NaN. Only on a CPU is it cheaper to look for such rows than to clear them.
+        if not (factors.is_cpu and factors.all()):
+            matrix = matrix.masked_fill((factors == 0)[owners, None], 0)
+        if sums is None and not scale:
+            return matrix
+        row_factors = factors.index_select(0, owners)
+        if sums is not None:
+            sums.addmv_(widened(matrix).T, row_factors)
+        return (matrix * row_factors[:, None]).to(matrix.dtype) if scale else matrix
+
+    def add_product(self, total: Tensor, left: Tensor, right: Tensor) -> None:
+        total.addmm_(widened(left).T, widened(right))
+
+    def add_embedding_grads(
+        self, table: Tensor, ids: Tensor, output_grads: Tensor, factors: Tensor, owners: Tensor, padding_id: int
+    ) -> None:
+        padding_row = table[padding_id].clone()
+        table.index_add_(0, ids, TorchKernels.weigh_rows(self, widened(output_grads), factors, owners, None, True))
+        if padding_id >= 0:
+            table[padding_id] = padding_row
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """In at least float32, which holds bfloat16 exactly."""
+    return tensor.float() if tensor.dtype == torch.bfloat16 else tensor
+
+
+def _gram(matrices: Tensor) -> Tensor:
+    """In pieces, as the native kernels do it: over a whole vocabulary, one float32 sum comes out measurably low."""
+    pieces: list[Tensor] = list(matrices.split(512, dim=2))
+    return reduce(Tensor.add_, ((piece @ piece.mT).double() for piece in pieces))
 
 
 def _owners(offsets: Tensor) -> Tensor:

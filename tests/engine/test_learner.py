@@ -1,5 +1,3 @@
-import copy
-
 import numpy as np
 import pytest
 import torch
@@ -12,8 +10,10 @@ from tests.models import (
     CPU,
     FAMILIES,
     VOCABULARY,
+    clipped_sum,
     example_gradients,
     flatten,
+    loop_over_stock_model,
     random_examples,
     relative_error,
     small_model,
@@ -22,19 +22,6 @@ from tests.models import (
 
 # The layers switch from the Gram form to the explicit one at 12 to 18 tokens, so both rules take part.
 LENGTHS = [5, 1, 40, 13, 5, 17, 2, 12, 40, 9, 30, 5]
-
-
-def clipped_sum(learner, examples, clip_norm):
-    learner.add_clipped_gradients(examples, clip_norm=clip_norm)
-    return take_gradient(learner)
-
-
-def loop_over_stock_model(model, examples):
-    """The clipped sum in float64, and a clip norm that clips half of the examples."""
-    gradients = torch.stack([flatten(each) for each in example_gradients(copy.deepcopy(model).double(), examples)])
-    norms = gradients.norm(dim=1)
-    clip_norm = float(norms.median())
-    return (clip_norm / (norms + 1e-6)).clamp(max=1) @ gradients, clip_norm
 
 
 @pytest.mark.parametrize("labels", [1, 3])
@@ -142,12 +129,3 @@ def test_a_tied_tensor_is_refused_by_name():
     model.bert.pooler.dense.weight = model.bert.encoder.layer[0].attention.output.dense.weight
     with pytest.raises(InputError, match=r"ties bert\.pooler\.dense\.weight"):
         BackpropLearner(model, CPU)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize("family", FAMILIES)
-def test_clipped_sum_on_cuda(family):
-    model, examples = small_model(family), random_examples(LENGTHS)
-    expected, clip_norm = loop_over_stock_model(model, examples)
-    actual = clipped_sum(BackpropLearner(model, torch.device("cuda")), examples, clip_norm)
-    assert relative_error(actual, expected) < 1e-5

@@ -34,7 +34,7 @@ def test_a_norm_is_not_too_low_when_rows_cancel(gap, length, kernels):
     grads = torch.randn(200, length, WIDTH)
     norms, true = linear_norms(inputs, grads - grads.mean(1, keepdim=True), length, kernels)
     assert (norms / true).min() > 1 - 1e-6
-    assert (norms / true).max() < 1 + 1e-3 + 1e-5 / gap
+    assert (norms / true).max() < 1e-3 + (1 + 5e-6 / gap) ** 2
 
 
 @pytest.mark.parametrize("scale", [1e2, 1e4, 1e6, 1e8])
@@ -45,12 +45,12 @@ def test_rounding_of_huge_rows_that_cancel_stays_within_the_clip_norm(kind, scal
         weight, bias = slots()
         grads = torch.randn(8, WIDTH)
         grads = scale * (grads - grads.mean(0)) + torch.randn(8, WIDTH)
-        collector = ClippedSum(rows, kernels)
+        collector = ClippedSum(rows, kernels, clip_norm=1.0, dtype=torch.float32)
         if kind == "linear":
             collector.linear(Linear(weight, bias), rows, grads, torch.randn(WIDTH) + torch.randn(8, WIDTH) / scale)
         else:
             collector.embedding(Embedding(weight, -1), rows, grads, torch.full([8], 5))
-        collector.accumulate(clip_norm=1.0, dtype=torch.float32)
+        collector.accumulate()
         assert 0 < torch.cat([weight.grad.flatten(), bias.grad]).double().norm() <= 1
 
 

@@ -1,10 +1,12 @@
+import re
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 from flip.kernels import load_kernels
-from flip.kernels.build import build_cpu_library
+from flip.kernels.build import CUDA_FLAGS, SOURCES, BuildError, build_cpu_library, find_nvcc
 from flip.kernels.native import NativeKernels
 
 
@@ -28,3 +30,50 @@ def test_two_first_builds_leave_one_library_that_needs_no_compiler_again(empty_c
     assert built == set(empty_cache.iterdir())
     monkeypatch.setenv("CXX", "no-such-compiler")
     assert isinstance(load_kernels.__wrapped__(torch.device("cpu"), torch.float32), NativeKernels)
+
+
+@pytest.fixture
+def nvcc():
+    try:
+        return find_nvcc()
+    except BuildError as error:
+        pytest.skip(str(error))
+
+
+@pytest.fixture
+def pretend_card(monkeypatch):
+    """A card that torch sees and the CUDA driver does not."""
+    if torch.cuda.is_available():
+        pytest.skip("needs a machine with no GPU")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    monkeypatch.setattr("flip.kernels.CudaKernels.__init__", lambda self, path, _: NativeKernels.__init__(self, path))
+    return torch.device("cuda")
+
+
+@pytest.mark.parametrize("architecture", ["80", "90"])
+def test_every_kernel_compiles_with_no_spills(architecture, nvcc, tmp_path):
+    units = sorted((SOURCES / "cuda").glob("*.cu"))
+    (tmp_path / "all.cu").write_text("".join(f'#include "{unit}"\n' for unit in units))
+    options = [f"-arch=sm_{architecture}", "-cubin", "--keep", "--resource-usage", "--Werror=all-warnings"]
+    result = subprocess.run([*nvcc, *CUDA_FLAGS, *options, "all.cu"], cwd=tmp_path, capture_output=True, text=True)
+    assert not result.returncode, result.stderr
+
+    usage = dict(re.findall(r"Function properties for (\S+)\s+(.*)", result.stderr))
+    assert set(usage.values()) == {"0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"}, usage
+    declared = {name for unit in units for name in re.findall(r"_KERNEL\S* (\w+)\(", unit.read_text())}
+    assert declared
+    assert all(any(name in compiled for compiled in usage) for name in declared)
+    assembly = (tmp_path / "all.ptx").read_text()
+    assert re.search(r"wmma\.mma\.sync\S+f32\.bf16\.bf16\.f32", assembly)
+    assert not re.search(r"\s(atom|red)\.", assembly)
+
+
+def test_a_cuda_library_that_cannot_start_gives_way_to_the_twins(nvcc, pretend_card, caplog):
+    assert load_kernels.__wrapped__(pretend_card, torch.float32).backend == "torch"
+    assert re.search("slower PyTorch kernels.* no native one passed its check .* failed: .*(CUDA|driver)", caplog.text)
+
+
+def test_without_nvcc_the_twins_run_and_say_so(pretend_card, empty_cache, monkeypatch, caplog):
+    monkeypatch.setenv("CUDACXX", "no-such-compiler")
+    assert load_kernels.__wrapped__(pretend_card, torch.float32).backend == "torch"
+    assert "nvcc was not found" in caplog.text

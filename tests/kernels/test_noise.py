@@ -20,9 +20,10 @@ RFC_BLOCK_ONE = [
 
 
 def draw(kernels, count, key=RFC_KEY, nonce=RFC_NONCE, std=1.0):
-    weights, add = torch.zeros(count), Update(gradient_scale=1, weight_scale=1, step_size=-1)
-    kernels.update(weights, torch.zeros(count), [], add, Noise(std=std, key=key, nonce=nonce))
-    return weights
+    weights, gradient = torch.zeros(2, count, device=getattr(kernels, "device", "cpu"))
+    add = Update(gradient_scale=1, weight_scale=1, step_size=-1)
+    kernels.update(weights, gradient, [], add, Noise(std=std, key=key, nonce=nonce))
+    return weights.cpu()
 
 
 def box_muller(block):
@@ -37,8 +38,8 @@ def test_the_twins_cipher_gives_the_rfc_block():
     assert (words.flatten().long() & 0xFFFFFFFF).tolist() == RFC_BLOCK_ONE
 
 
-def test_noise_is_the_box_muller_transform_of_the_rfc_block(kernels):
-    np.testing.assert_allclose(draw(kernels, 320)[1::32], list(box_muller(RFC_BLOCK_ONE)), atol=2e-6)
+def test_noise_is_the_box_muller_transform_of_the_rfc_block(any_kernels):
+    np.testing.assert_allclose(draw(any_kernels, 320)[1::32], list(box_muller(RFC_BLOCK_ONE)), atol=2e-6)
 
 
 def test_noise_follows_an_independent_cipher_across_threads_and_pieces(kernels):
@@ -64,6 +65,30 @@ def test_noise_has_gaussian_moments_and_tails(kernels):
 def test_the_portable_build_draws_the_same_noise():
     portable, widest = NativeKernels(build_cpu_library("DEFAULT")), NativeKernels(build_cpu_library())
     torch.testing.assert_close(draw(portable, 5000), draw(widest, 5000), atol=1e-5, rtol=0)
+
+
+def test_cuda_draws_the_same_noise_as_the_cpu(cuda_kernels):
+    on_cpu = draw(NativeKernels(build_cpu_library()), 300_007)
+    torch.testing.assert_close(draw(cuda_kernels, len(on_cpu)), on_cpu, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("moments", [0, 1, 2])
+def test_the_update_follows_its_formula(any_kernels, moments):
+    before = torch.rand(2 + moments, 1283)
+    weights, gradient, first, second = *before.double(), *[None] * (2 - moments)
+    direction = noisy = (gradient + draw(twin.TorchKernels(), len(weights), std=0.3)) / 4
+    if moments >= 1:
+        direction = first = 0.9 * first + 0.2 * noisy
+    if moments == 2:
+        second = 0.8 * second + 0.3 * noisy**2
+        direction = first / ((2 * second).sqrt() + 0.1)
+    expected = torch.stack([0.99 * weights - 0.5 * direction, 0 * gradient, first, second][: 2 + moments])
+
+    decays = {"first_decay": 0.9, "first_gain": 0.2, "second_decay": 0.8, "second_gain": 0.3, "second_correction": 2}
+    update = Update(gradient_scale=1 / 4, weight_scale=0.99, step_size=0.5, stabiliser=0.1, **decays)
+    after = before.to(any_kernels.device)
+    any_kernels.update(after[0], after[1], list(after[2:]), update, Noise(std=0.3, key=RFC_KEY, nonce=RFC_NONCE))
+    torch.testing.assert_close(after.cpu(), expected.float())
 
 
 def test_a_key_never_shows_in_a_message():

@@ -1,0 +1,24 @@
+// The optimiser's step for one coordinate, the same on every device.
+#pragma once
+
+#include "noise.h"
+
+namespace flip {
+
+template <int kMoments>
+FLIP_INLINE void step(float* weights, float* gradient, float* first_moment, float* second_moment, int64_t i,
+                      float standard_normal, const FlipUpdate& update) {
+  const float noisy = (gradient[i] + update.noise_std * standard_normal) * update.gradient_scale;
+  float direction = noisy;
+  if constexpr (kMoments >= 1) {
+    direction = first_moment[i] = update.first_decay * first_moment[i] + update.first_gain * noisy;
+  }
+  if constexpr (kMoments == 2) {
+    second_moment[i] = update.second_decay * second_moment[i] + update.second_gain * noisy * noisy;
+    direction /= sqrtf(second_moment[i] * update.second_correction) + update.stabiliser;
+  }
+  weights[i] = update.weight_scale * weights[i] - update.step_size * direction;
+  gradient[i] = 0;
+}
+
+}  // namespace flip

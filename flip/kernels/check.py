@@ -1,0 +1,161 @@
+"""Runs each kernel beside its twin on the device at hand: to check it before its first use, and to time it."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from flip.kernels.interface import Kernels, Margins, Noise, Update
+from flip.kernels.native import NativeKernels
+from flip.kernels.precision import full_precision
+from flip.kernels.twin import TorchKernels
+
+# Of a result's largest value. Correct kernels differ from their twins by about 1e-6.
+TOLERANCE = 2e-5
+_VOCABULARY = 11
+
+
+class Sample:
+    """Random rows for one layer. The seed is fixed and its own, so a check disturbs no other random numbers."""
+
+    def __init__(self, lengths: Sequence[int], widths: Sequence[int], device: torch.device, dtype: torch.dtype) -> None:
+        generator, rows, counts = torch.Generator().manual_seed(0), sum(lengths), torch.tensor(lengths)
+        self.inputs, self.grads = (torch.randn(rows, each, generator=generator).to(device, dtype) for each in widths)
+        self.values = self.inputs.flatten().float()
+        self.ids = torch.randint(_VOCABULARY, (rows,), generator=generator).to(device)
+        self.offsets = torch.tensor([0, *lengths]).cumsum(0).to(device)
+        self.owners = torch.repeat_interleave(counts).to(device)
+        self.factors = torch.rand(len(lengths), generator=generator).where(counts != 15, 0).to(device)
+        self.totals = self.factors.double()
+        self.means, self.scales = torch.rand(2, rows, 1, generator=generator).to(device)
+
+
+def _update(kernels: Kernels, sample: Sample) -> Sequence[Tensor]:
+    noise = Noise(std=0.7, key=bytes(range(32)), nonce=bytes(range(12)))
+    decays = {"first_decay": 0.9, "first_gain": 0.3, "second_decay": 0.8, "second_gain": 0.2, "second_correction": 1.5}
+    update = Update(gradient_scale=0.5, weight_scale=0.99, step_size=0.6, stabiliser=0.1, **decays)
+    results = []
+    for moments in range(3):
+        vectors = [sample.values.abs() for _ in range(2 + moments)]
+        kernels.update(vectors[0], vectors[1], vectors[2:], update, noise)
+        results += vectors
+    return results
+
+
+def _gram_norms(kernels: Kernels, sample: Sample) -> Sequence[Tensor]:
+    return kernels.gram_norms(sample.inputs, sample.grads, sample.offsets, True)
+
+
+def _add_linear_norms(kernels: Kernels, sample: Sample) -> Sequence[Tensor]:
+    """Of the two examples that come with Gram results, the second has cancelled."""
+    ceilings = torch.full_like(sample.totals[:2], sample.inputs.shape[1] * sample.grads.shape[1])
+    norms, totals = ceilings * ceilings.new_tensor([0.5, 1e-4]), sample.totals.clone()
+    margins = Margins(cancellation_limit=1e-3, gram_rounding=0.2, sum_rounding=0.1)
+    kernels.add_linear_norms(totals, sample.inputs, sample.grads, sample.offsets, True, (norms, ceilings), margins)
+    return [totals]
+
+
+def _embedding_norms(kernels: Kernels, sample: Sample) -> Sequence[Tensor]:
+    return kernels.embedding_norms(sample.ids, sample.inputs, sample.offsets, 3)
+
+
+def _layer_norm_grads(kernels: Kernels, sample: Sample) -> Sequence[Tensor]:
+    return [kernels.layer_norm_grads(sample.inputs, sample.means, sample.scales, sample.inputs, sample.offsets)]
+
+
+def _add_squares(kernels: Kernels, sample: Sample) -> Sequence[Tensor]:
+    totals = sample.totals.clone()
+    kernels.add_squares(totals, sample.inputs[: len(totals)].float())
+    return [totals]
+
+
+def _clip_factors(kernels: Kernels, sample: Sample) -> Sequence[Tensor]:
+    squared_norms = torch.cat([sample.totals, sample.totals.new_tensor([math.nan, math.inf, 0])])
+    return [kernels.clip_factors(squared_norms, 0.5, 1.01, torch.float32)]
+
+
+def _weigh_rows(kernels: Kernels, sample: Sample) -> Sequence[Tensor]:
+    sums = sample.grads[0].to(torch.float32, copy=True)
+    scaled = kernels.weigh_rows(sample.inputs, sample.factors, sample.owners, None, True)
+    return [scaled, kernels.weigh_rows(sample.grads.clone(), sample.factors, sample.owners, sums, False), sums]
+
+
+def _add_product(kernels: Kernels, sample: Sample) -> Sequence[Tensor]:
+    total = sample.factors.new_ones(sample.grads.shape[1], sample.inputs.shape[1])
+    kernels.add_product(total, sample.grads, sample.inputs)
+    kernels.add_product(total.T, sample.inputs, sample.grads)
+    return [total]
+
+
+def _add_embedding_grads(kernels: Kernels, sample: Sample) -> Sequence[Tensor]:
+    table = sample.factors.new_ones(_VOCABULARY, sample.inputs.shape[1])
+    kernels.add_embedding_grads(table, sample.ids, sample.inputs, sample.factors, sample.owners, 3)
+    return [table]
+
+
+TRIALS: dict[str, Callable[[Kernels, Sample], Sequence[Tensor]]] = {
+    "gram_norms": _gram_norms,
+    "add_linear_norms": _add_linear_norms,
+    "embedding_norms": _embedding_norms,
+    "layer_norm_grads": _layer_norm_grads,
+    "add_squares": _add_squares,
+    "clip_factors": _clip_factors,
+    "weigh_rows": _weigh_rows,
+    "add_product": _add_product,
+    "add_embedding_grads": _add_embedding_grads,
+    "update": _update,
+}
+# Short examples with rows that are not aligned, and long ones with rows that are: they take different code.
+_SHAPES = [([1, 2, 15, 17, 33], [67, 41]), ([9, 15, 130], [136, 72])]
+
+
+@dataclass(frozen=True)
+class Check:
+    kernel: str
+    dtype: torch.dtype
+    error: float  # infinite if the kernel did not run
+    failure: str | None
+
+
+def check_kernels(kernels: NativeKernels) -> list[Check]:
+    """A check for each kernel that the library has, and each type that it takes."""
+    names = [name for name in TRIALS if getattr(type(kernels), name) is not getattr(TorchKernels, name)]
+    with full_precision(kernels.device):
+        samples = [[Sample(*shape, kernels.device, dtype) for shape in _SHAPES] for dtype in kernels.matrix_types]
+        return [_check(kernels, name, of_one_type) for name in names for of_one_type in samples]
+
+
+def _check(kernels: Kernels, name: str, samples: list[Sample]) -> Check:
+    dtype, trial = samples[0].inputs.dtype, TRIALS[name]
+    try:
+        pairs = [
+            pair for each in samples for pair in zip(trial(kernels, each), trial(TorchKernels(), each), strict=True)
+        ]
+        error = max(_error(*pair) for pair in pairs)
+    except RuntimeError as failure:
+        return Check(name, dtype, math.inf, str(failure).partition("\n")[0])
+    return Check(name, dtype, error, None if error <= TOLERANCE else f"it differs from its twin by {error:.1e}")
+
+
+def _error(actual: Tensor, expected: Tensor) -> float:
+    # Squared norms span many sizes and each one matters, so each is its own scale.
+    scale = expected.abs() if expected.dtype == torch.float64 else expected.abs().max()
+    errors = (actual.double() - expected.double()).abs() / scale.double().clamp(min=1e-30)
+    return float(errors.nan_to_num(math.inf, math.inf).max())
+
+
+def milliseconds(kernels: Kernels, name: str, sample: Sample) -> float:
+    """The median time of a kernel's trial, with the little work that sets the trial up."""
+    device, times = sample.inputs.device, []
+    with full_precision(device):
+        for _ in range(6):
+            start = time.perf_counter()
+            TRIALS[name](kernels, sample)
+            if device.type == "cuda":
+                torch.cuda.synchronize(device)
+            times.append(time.perf_counter() - start)
+    return 1000 * statistics.median(times[1:])
