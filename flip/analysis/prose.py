@@ -5,6 +5,7 @@ from typing import Literal
 
 from flip import wording
 from flip.accounting.risk import FALSE_ALARMS, group_guarantee
+from flip.analysis.audit import record as audit_record
 from flip.analysis.document import Section, Table, to_html, to_markdown
 from flip.analysis.glossary import ACCOUNTANTS, ADJACENCIES, CLIPPINGS, NOISES, SAMPLERS, training
 from flip.analysis.report import Report
@@ -54,17 +55,7 @@ def group_bound(epsilon: float, delta: float, examples: int) -> str:
 
 
 def sections(report: Report) -> list[Section]:
-    all_runs = Section(
-        "All runs on this data",
-        [
-            report.spending.sentences() or "No run has spent anything yet.",
-            "These are plain sums over this user's runs on this machine with the same task or a file path in common. "
-            "A copied, moved or renamed data file is not recognised."
-            if report.sites is None
-            else "These are plain sums over this user's runs on this deployment. A site's own total, which flip budget "
-            "shows there, is the one to rely on.",
-        ],
-    )
+    all_runs = _all_runs(report)
     if report.epsilon is None or report.delta is None:
         warning = "No privacy. This run had no clipping and no noise, and its model may reveal its training examples."
         return [Section("In short", [warning, _overview(report, [])]), all_runs, _accuracy(report), _versions(report)]
@@ -77,9 +68,7 @@ def sections(report: Report) -> list[Section]:
         _risk(report),
         _accounting(report),
         Section("Not covered", [[*report.warnings, *_NOT_COVERED]]),
-        Section(
-            "Audit", ["No empirical audit was run. One could expose a fault, but a low result would prove nothing."]
-        ),
+        audit_record.section(report.audits),
         Section("Hazards", [_HAZARDS]),
         _accuracy(report),
         _versions(report),
@@ -117,6 +106,7 @@ def _label(report: Report, epsilon: float, delta: float) -> Section:
     ]
     if report.risk:
         rows.append(("What is the risk?", risk_sentence(dict(report.risk.detection)[FALSE_ALARMS])))
+    rows += audit_record.headline(report.audits)
     if report.status != "completed":
         budget = max(client.budget or 0 for client in report.clients)
         caveat = f"These figures are for the steps so far. If scores decided when to stop, rely on epsilon {budget:g}."
@@ -128,9 +118,11 @@ def _label(report: Report, epsilon: float, delta: float) -> Section:
 
 def _setting(report: Report) -> Section:
     where = "This run was a simulation: one machine played all clients, and its operator held all the data."
-    if report.sites is not None:
-        named = ", ".join(f"{site} is client {number}" for number, site in enumerate(report.sites, start=1))
-        where = f"This run was a deployment, and the figures are as its sites declared them: {named}."
+    if report.deployed:
+        where = (
+            "This run was a deployment: each site added its noise and enforced its cap on its own machine. "
+            "The figures are the sites' receipts, as the server recorded them."
+        )
     return Section(
         "Setting",
         [
@@ -139,6 +131,7 @@ def _setting(report: Report) -> Section:
                 "A client is trusted with its own data. The server and the other clients are not trusted.",
                 "The guarantee covers every update that a client sent, not only the final model.",
                 where,
+                *(skip.sentence() for skip in report.skipped),
             ]
         ],
     )
@@ -171,7 +164,7 @@ def _across_clients(report: Report, delta: float, count: int) -> str:
 def _guarantee(report: Report) -> Section:
     rows: list[tuple[object, ...]] = [
         (
-            each.client,
+            each.title,
             wording.rounded_up(each.epsilon or 0),
             each.budget,
             report.delta,
@@ -187,6 +180,17 @@ def _guarantee(report: Report) -> Section:
             Table(("Client", "Epsilon spent", "Epsilon allowed", "Delta", "Steps"), rows),
         ],
     )
+
+
+def _all_runs(report: Report) -> Section:
+    scope = (
+        "on this deployment. A site's own total, which flip budget shows there, is the one to rely on."
+        if report.deployed
+        else "on this machine with the same task or a file path in common. "
+        "A copied, moved or renamed data file is not recognised."
+    )
+    spent = report.spending.sentences() or "No run has spent anything yet."
+    return Section("All runs on this data", [spent, f"These are plain sums over this user's runs {scope}"])
 
 
 def _risk(report: Report) -> Section:
@@ -212,7 +216,7 @@ def _risk(report: Report) -> Section:
 
 def _accounting(report: Report) -> Section:
     rows: list[tuple[object, ...]] = [
-        (each.client, plan.examples, plan.batch_size, each.steps, plan.noise_multiplier, plan.clip_norm)
+        (each.title, plan.examples, plan.batch_size, each.steps, plan.noise_multiplier, plan.clip_norm)
         for each in report.clients
         if (plan := each.plan)
     ]

@@ -8,12 +8,13 @@ import numpy as np
 from pydantic import ValidationError
 
 from flip.accounting import advantage, risk
+from flip.analysis.audit.record import Audit
 from flip.analysis.totals import Spending, Survey
 from flip.engine.recipe import Recipe
 from flip.errors import Damage
 from flip.mechanism import Accountant, Adjacency, NoiseName, PrivacyPlan, Sampler
 from flip.runs import RoundRecord, Run
-from flip.summary import ClientSummary, Status
+from flip.summary import ClientSummary, Skip, Status
 from flip.terms import Correlation, Record
 
 FALSE_ALARM_RATES = (0.001, risk.FALSE_ALARMS, 0.1)
@@ -21,11 +22,16 @@ FALSE_ALARM_RATES = (0.001, risk.FALSE_ALARMS, 0.1)
 
 class ClientFacts(Record):
     client: int
+    name: str | None = None  # of its site
     examples: int
     steps: int
     epsilon: float | None  # of those steps
     budget: float | None
     plan: PrivacyPlan | None
+
+    @property
+    def title(self) -> str:
+        return f"{self.client} ({self.name})" if self.name else str(self.client)
 
 
 class Risk(Record):
@@ -54,13 +60,15 @@ class Report(Record):
     bands: int = 1
     correlation: Correlation | None = None
     recipe: Recipe = Recipe()
-    sites: tuple[str, ...] | None = None  # of a deployment, in the order of their client numbers
+    deployed: bool = False
     clients: tuple[ClientFacts, ...]  # worst first
     rounds: tuple[RoundRecord, ...]
     risk: Risk | None
     spending: Spending  # over the known runs on this data, this one included
     warnings: tuple[str, ...]
     environment: dict[str, Any]
+    skipped: tuple[Skip, ...] = ()
+    audits: tuple[Audit, ...] = ()
 
 
 def build_report(run: Run, survey: Survey) -> Report:
@@ -68,12 +76,12 @@ def build_report(run: Run, survey: Survey) -> Report:
     try:
         clients = sorted((_client_facts(run, each) for each in summary.clients), key=lambda each: -(each.epsilon or 0))
         return Report(
-            **summary.model_dump(include=set(Report.model_fields) - {"clients", "rounds", "planned_rounds", "sites"}),
+            **summary.model_dump(include=set(Report.model_fields) - {"clients", "rounds", "planned_rounds"}),
             planned_rounds=run.config.rounds,
             noise=mechanism.noise,
             bands=mechanism.bands,
             recipe=run.config.recipe(),
-            sites=(run.config.sites or ()) if run.config.deployment else None,
+            deployed=run.config.deployment is not None,
             name=run.path.name,
             run_id=run.run_id,
             clients=tuple(clients),
@@ -81,6 +89,7 @@ def build_report(run: Run, survey: Survey) -> Report:
             risk=risk_of(clients),
             spending=survey.spending_on(run.config.data_name, run),
             environment=run.environment,
+            audits=tuple(map(Audit.model_validate, run.audits)),
         )
     except (ValidationError, IndexError):
         raise Damage(f"{run.path} is damaged: its files do not agree. Restore it from a copy") from None

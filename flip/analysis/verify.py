@@ -51,18 +51,31 @@ def _check_client(client: ClientFacts, report: Report, delta: float) -> Iterator
         yield f"its plan has another size, {', '.join(_TERMS[:-1])} or {_TERMS[-1]} than the report states"
     if epsilon_spent(plan, steps=plan.steps, delta=delta) > client.budget * (1 + RELATIVE_TOLERANCE):
         yield f"its plan exceeds its budget of epsilon {client.budget}"
+    yield from _check_releases(client, plan, report, delta)
 
-    a_round, steps = plan.steps // max(1, report.planned_rounds), 0
+
+def _check_releases(client: ClientFacts, plan: PrivacyPlan, report: Report, delta: float) -> Iterator[str]:
+    a_round, steps, recorded = max(1, plan.steps // max(1, report.planned_rounds)), 0, 0
+    # A client may have trained in a round that went on without it, and in the one that an unfinished run was in.
+    skipped = {skip.round for skip in report.skipped if skip.round}
+
+    def is_possible(claimed: int, unrecorded_rounds: int) -> bool:
+        return claimed in range(
+            recorded * a_round, min(plan.steps, (recorded + unrecorded_rounds) * a_round) + 1, a_round
+        )
+
     for receipt in (each for record in report.rounds for each in record.releases if each.client == client.client):
-        steps += a_round
-        if (receipt.plan, receipt.delta, receipt.steps) != (plan, delta, steps):
+        recorded += 1
+        follows = receipt.steps > steps and is_possible(receipt.steps, sum(round < receipt.round for round in skipped))
+        if (receipt.plan, receipt.delta) != (plan, delta) or not follows:
             yield f"its plan, delta or step count in round {receipt.round} is not the run's"
+            return
+        steps = receipt.steps
         yield from _compare(receipt.epsilon, plan, steps, delta)
-    # An unfinished run may hold a release of the round that it was in.
-    if client.steps not in (steps, steps + a_round * (report.status != "completed")) or client.steps > plan.steps:
-        yield f"it claims {client.steps} steps, and its releases add up to {steps} of {plan.steps}"
-    else:
+    if client.steps >= steps and is_possible(client.steps, len(skipped) + (report.status != "completed")):
         yield from _compare(client.epsilon, plan, client.steps, delta)
+    else:
+        yield f"it claims {client.steps} steps, and its releases add up to {steps} of {plan.steps}"
 
 
 def _compare(claimed: float | None, plan: PrivacyPlan, steps: int, delta: float) -> Iterator[str]:

@@ -152,3 +152,23 @@ def test_only_the_settings_that_differ_are_listed(settings):
     assert comparison.variant_names(runs) == ["delta 1e-06", "delta 1e-05"]
     [reason] = comparison.incomparable(runs)
     assert reason.startswith("Delta differs")
+
+
+def test_a_release_may_be_missing_only_from_a_round_that_went_on_without_a_client(settings, tmp_path):
+    facts = json.loads(report(simulate(settings).path, "--json").stdout)
+    facts["rounds"][1]["releases"].pop()
+    for skipped_round, status in [(2, 0), (3, 1), (0, 1)]:
+        facts["skipped"] = [{"round": skipped_round, "who": "client 3", "why": MARKUP}]
+        (tmp_path / "saved.json").write_text(json.dumps(facts))
+        report(tmp_path / "saved.json", "--verify", status=status)
+    assert "<img" not in report(tmp_path / "saved.json", "--format", "html").stdout
+
+
+def test_runs_count_together_when_they_share_any_file(settings, tmp_path):
+    north, south, west = files = [tmp_path / f"{name}.csv" for name in ("north", "south", "west")]
+    for file in files:
+        file.write_text("text,label\n" + "".join(f"{file.stem} review {row},{row % 2}\n" for row in range(80)))
+    brief = settings | {"clients": 2, "rounds": 1, "local_steps": 1}
+    runs = [simulate(brief, str(number), data=data) for number, data in enumerate([(north, south), south, west])]
+    survey = Survey.of(known_runs(tmp_path))
+    assert [build_report(run, survey).spending.totals[0].runs for run in runs] == [2, 2, 1]
