@@ -39,7 +39,7 @@ PLAN = calibrate(
     clip_norm=1.0,
 )
 LEAST_BATCH = 126  # the reconstruction rejects smaller ones
-RATES = (0.003, 0.01, 0.03, 0.1)
+RATES = (0.003, 0.01, 0.03, 0.1, 0.3)
 
 Step = Callable[[], None]
 Predict = Callable[[Examples], Any]

@@ -22,6 +22,7 @@ from flip.engine.learner import BackpropLearner
 from flip.engine.packing import PackedBatch, Rows
 from flip.engine.recipe import DEFAULT_REPEATS
 from flip.engine.tape import Collector, Tape
+from flip.errors import InputError
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +32,6 @@ Loss = Callable[[Tensor, Tensor], Tensor]  # from logits and labels to a value f
 SMOOTHING = 0.01
 # A pass that keeps no activations can take this many token budgets of copies.
 _BUDGETS_A_PASS = 8
-_LARGEST_VALUE = 1e6
 
 
 def example_losses(logits: Tensor, labels: Tensor) -> Tensor:
@@ -52,6 +52,8 @@ class ForwardLearner(BackpropLearner):
         **options: Any,
     ) -> None:
         super().__init__(*arguments, **options)
+        if self._reduced_dtype or self._predicts_tokens:
+            raise InputError("learner 'forward' needs a classifier and precision 'fp32'")
         self._repeats, self._loss, self._smoothing = repeats, loss, smoothing
         if not self.encoder.trains_head_only:
             logger.warning(
@@ -68,8 +70,7 @@ class ForwardLearner(BackpropLearner):
             self.encoder(packed, tape := _Recording(collector))
             for done in range(0, self._repeats, at_once):
                 repeats = min(at_once, self._repeats - done)
-                indices = np.arange(len(packed.rows)).repeat(2 * repeats)
-                copies = PackedBatch(packed.examples.select(indices), packed.rows.device)
+                copies = self._pack(packed.examples.select(np.arange(len(packed.rows)).repeat(2 * repeats)))
                 for number, layer in enumerate(tape.layers):
                     directions = layer.estimate.new_zeros(repeats, *layer.estimate.shape)
                     key = seeded.randbytes(32) if seeded else new_key()
@@ -78,20 +79,13 @@ class ForwardLearner(BackpropLearner):
                     slopes = self._slopes(copies, shifting, repeats).to(directions.dtype)
                     layer.estimate.add_(directions.mul_(slopes[:, layer.rows.owners, None]).sum(0))
             for layer in reversed(tape.layers):
-                layer.report(_bounded(layer.estimate / self._repeats), *map(_bounded, layer.kept))
+                layer.report(layer.estimate.div_(self._repeats), *layer.kept)
 
     def _slopes(self, copies: PackedBatch, shifting: Tape, repeats: int) -> Tensor:
         """Of the loss, for each repeat and example. In float64, as the two losses nearly cancel."""
         losses = self._loss(self.encoder(copies, shifting).double(), copies.labels)
         ahead, behind = losses.view(-1, 2 * repeats).T.chunk(2)
         return (ahead - behind) / (2 * self._smoothing)
-
-
-def _bounded(tensor: Tensor) -> Tensor:
-    """So that every norm is finite. A micro-batch that was redone for one example would redraw the others' terms."""
-    if not tensor.is_floating_point():
-        return tensor
-    return tensor.nan_to_num(0, 0, 0).clamp_(-_LARGEST_VALUE, _LARGEST_VALUE)
 
 
 @dataclass(frozen=True)
@@ -110,7 +104,7 @@ class _Recording(Tape):
         self.layers: list[_Layer] = []
 
     def watch(self, outputs: Tensor, rows: Rows, report: Callable[..., None], *kept: Tensor) -> Tensor:
-        self.layers.append(_Layer(rows, report, [each.contiguous() for each in kept], torch.zeros_like(outputs)))
+        self.layers.append(_Layer(rows, report, [each.contiguous() for each in kept], outputs.new_zeros(outputs.shape)))
         return outputs
 
 
@@ -125,7 +119,6 @@ class _Shifting(Tape):
         self._layers_to_go -= 1
         if self._layers_to_go != -1:
             return outputs
-        offsets, owners = self._originals.offsets, self._originals.owners
-        positions = torch.arange(len(owners), device=owners.device) - offsets[owners]
         copy_starts = rows.offsets[:-1].view(len(self._originals), -1).T
-        return outputs.index_add(0, (copy_starts[:, owners] + positions).flatten(), self._shifts.flatten(0, 1))
+        places = copy_starts[:, self._originals.owners] + self._originals.positions
+        return outputs.index_add(0, places.flatten(), self._shifts.flatten(0, 1))

@@ -1,16 +1,17 @@
 import copy
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
 from flip.engine.adaptation import adapt
-from flip.engine.forward import ForwardLearner
+from flip.engine.forward import ForwardLearner, example_losses
 from flip.engine.learner import BackpropLearner
 from flip.engine.recipe import Recipe
 from flip.kernels.twin import TorchKernels
-from tests.models import CPU, example_gradients, flatten, random_examples, small_model, take_gradient
+from tests.models import CPU, example_gradients, flatten, random_examples, relative_error, small_model, take_gradient
 
 EXAMPLES = random_examples([3, 6, 2])
 
@@ -103,15 +104,34 @@ def test_a_loss_with_no_slope_anywhere_is_learnt():
     assert (learner.predict(examples).argmax(1) == examples.labels).all()
 
 
-@pytest.mark.parametrize("poison", [math.nan, math.inf, 1e30])
-def test_an_example_that_overflows_costs_the_others_no_second_draw(poison, monkeypatch):
-    monkeypatch.setattr("flip.engine.forward.new_key", iter([bytes(32)] * 2).__next__)
-    learner = ForwardLearner(adapted(train="head", head="mean"), CPU)
-    examples = learner.prepare(EXAMPLES)
-    features = np.array(examples.features)
-    whole = summed(learner, examples.with_features(features), clip_norm=1)
-    features[1] = poison
-    assert (summed(learner, examples.with_features(features), clip_norm=1) - whole).norm() <= 2
+@pytest.fixture
+def fixed_directions(monkeypatch):
+    monkeypatch.setattr("flip.engine.forward.new_key", lambda: bytes(32))
+
+
+@pytest.mark.parametrize("poison", [math.nan, math.inf])
+def test_an_example_that_is_not_finite_adds_nothing_and_leaves_the_others_terms(poison, fixed_directions):
+    def sum_with(feature, loss=example_losses):
+        learner = ForwardLearner(copy.deepcopy(model), CPU, loss=loss)
+        features = np.eye(3, 24, dtype=np.float32)
+        features[1] = feature
+        return summed(learner, replace(learner.prepare(EXAMPLES), labels=np.arange(3)).with_features(features), 1)
+
+    model = adapted(train="head", head="mean")
+    without = sum_with(0, lambda logits, labels: example_losses(logits, labels) * (labels != 1))
+    assert relative_error(sum_with(poison), without) < 1e-6
+
+
+@pytest.mark.parametrize("clipping", ["global", "per-layer"])
+def test_the_cuda_kernels_give_the_same_sum(clipping, cuda_kernels, fixed_directions):
+    model = adapted(train="lora", head="mean", lora_rank=2)
+    ours, twins = (
+        summed(
+            ForwardLearner(copy.deepcopy(model), device, None, kernels, clipping=clipping, repeats=2), clip_norm=0.01
+        )
+        for device, kernels in [(cuda_kernels.device, cuda_kernels), (CPU, TorchKernels())]
+    )
+    assert relative_error(ours, twins) < 0.02
 
 
 def test_private_perturbations_are_fresh_and_the_baselines_follow_from_the_batch():

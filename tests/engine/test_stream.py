@@ -11,6 +11,7 @@ from flip.engine.learner import BackpropLearner
 from flip.engine.stream import NoiseStream
 from flip.engine.trainer import Trainer
 from flip.errors import InputError, RunError
+from flip.kernels.twin import TorchKernels
 from flip.mechanism import choose_mechanism
 from tests.models import CPU, PLAIN_SGD, assert_uncorrelated, private_plan, random_examples, small_model
 
@@ -35,9 +36,9 @@ def correlating_matrix(plan):
     return torch.from_numpy(np.linalg.inv(kept) if mechanism.noise == "bsr" else kept)
 
 
-def streamed(plan, kernels, size, *, restarts=()):
+def streamed(plan, kernels, size, *, restarts=(), device=CPU):
     """Each step's noise. At each restart the stream is rebuilt from the bytes of its state."""
-    gradient, rows = torch.zeros(size), []
+    gradient, rows = torch.zeros(size, device=device), []
     noise = NoiseStream(plan, gradient, kernels, steps_taken=0, state={})
     for step in range(plan.steps):
         if step in restarts:
@@ -45,7 +46,7 @@ def streamed(plan, kernels, size, *, restarts=()):
         noise.add_noise(step)
         rows.append(gradient.clone())
         gradient.zero_()
-    return torch.stack(rows).double()
+    return torch.stack(rows).double().cpu()
 
 
 @pytest.fixture
@@ -68,6 +69,16 @@ def test_streamed_noise_is_the_dense_matrix_form_across_restarts(noise, bands, m
     for row, key in zip(fresh, keys, strict=True):
         add_draws(row, [(1.5, key)], std=1.0, kernels=kernels)
     assert torch.allclose(ours, correlating_matrix(plan) @ fresh.double(), atol=2e-5)
+
+
+@NOISES
+def test_the_cuda_kernels_give_the_same_stream(noise, cuda_kernels, keys, monkeypatch):
+    for module in (draws, stream):
+        monkeypatch.setattr(module, "PIECE", 400)
+    plan = banded_plan(noise, bands=3, momentum=0.9, steps=5)
+    ours = streamed(plan, cuda_kernels, 701, restarts=(3,), device=cuda_kernels.device)
+    monkeypatch.setattr(stream, "new_key", iter(keys).__next__)
+    assert torch.allclose(ours, streamed(plan, TorchKernels(), 701), atol=2e-5)
 
 
 def test_the_pieces_of_a_draw_are_independent_and_of_the_given_deviation(kernels, monkeypatch):
