@@ -2,8 +2,9 @@
 
 python -m experiments.tune_defaults runs/tuning
 
-It never reads the dev set: long rows are held out of SST-2's training set, as dev holds whole sentences. One client
-stands in for four at epsilon 6, at a quarter of the cost: it gets the noise of their average.
+It never reads the dev set: long rows are held out of SST-2's training set, as dev holds whole sentences. Four
+clients train at the noise of epsilon 6, but to save time each draws only a share of its batch, with the noise scaled to
+match. So these trials have more sampling noise than a real run, and no guarantee.
 """
 
 import argparse
@@ -19,7 +20,7 @@ import torch
 from experiments.results import Notebook, mean_and_spread, table
 from flip.config import DEMO_MODEL, RunConfig
 from flip.engine.examples import Examples
-from flip.engine.optimizer import ADAM_SECOND_DECAY
+from flip.engine.optimizer import ADAM_SECOND_DECAY, State
 from flip.engine.settings import OptimizerSettings
 from flip.engine.trainer import Trainer
 from flip.mechanism import PrivacyPlan
@@ -30,8 +31,8 @@ from flip.tasks.models import Checkpoint
 from flip.terms import Terms
 
 CLIENTS, CLIENT_EXAMPLES = 4, 16_837
+DRAWN_SHARE = 0.25
 HELD_OUT, LONG, PUBLIC = 3000, 20, 872
-MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 Lever = Literal["none", "reset moments", "no centring", "server momentum", "noise correction", "head first"]
 
@@ -40,37 +41,33 @@ Lever = Literal["none", "reset moments", "no centring", "server momentum", "nois
 class Trial:
     settings: dict[str, Any] = field(default_factory=dict)
     lever: Lever = "none"
-    share: float = 1  # of the batch that is drawn, with the noise scaled to match; it saves time on larger models
 
     def __str__(self) -> str:
         words = [f"--{name.replace('_', '-')} {value}" for name, value in self.settings.items()]
         return " ".join(words) + ("" if self.lever == "none" else f", {self.lever}")
 
 
-def _rates(rates: list[float], share: float = 1, **settings: Any) -> list[Trial]:
-    return [Trial(settings | {"learning_rate": rate}, share=share) for rate in rates]
+def _rates(rates: list[float], **settings: Any) -> list[Trial]:
+    return [Trial(settings | {"learning_rate": rate}) for rate in rates]
 
 
-_FULL = {"learning_rate": 3e-3}
+_FULL = {"learning_rate": 5e-3}
 TRIALS = [
-    *_rates([3e-3, 1.5e-3]),
-    *_rates([1e-2, 3e-2, 1e-1], train="head"),
+    *_rates([5e-3, 3e-3]),
+    *_rates([1e-2, 3e-2], train="head"),
     *_rates([1e-2], train="head", head="classifier"),
-    *_rates([3e-3, 1e-2], train="lora", head="classifier"),
-    *_rates([1e-2], train="lora", head="mean"),
+    *_rates([1e-2], train="lora", head="classifier"),
+    *_rates([1e-2, 2e-2], train="lora", head="mean"),
     *_rates([1e-2, 3e-2], train="bias", head="mean"),
-    *_rates([1e-2], train="bias", head="classifier"),
     Trial(_FULL, "reset moments"),
     Trial(_FULL, "no centring"),
-    Trial(_FULL | {"head": "mean"}),
-    *_rates([5e-4, 1.5e-3], share=0.125, model=MINILM),
-    Trial({"learning_rate": 1.5e-3}, "server momentum"),
-    Trial({"learning_rate": 3e-4}, "noise correction"),
+    Trial({"learning_rate": 3e-3}, "server momentum"),
+    Trial({"learning_rate": 5e-4}, "noise correction"),
     Trial(_FULL, "head first"),
     Trial(_FULL | {"layers": 2}),
-    Trial({"learning_rate": 6e-3, "batch_size": 1400}),
-    Trial(_FULL | {"clip_norm": 0.1}),
+    Trial({"learning_rate": 8e-3, "batch_size": 1400}),
     Trial(_FULL | {"clip_norm": 10}),
+    Trial(_FULL | {"head": "mean"}),
 ]
 
 
@@ -79,14 +76,14 @@ def _data(model: str) -> tuple[Checkpoint, Examples, Examples]:
     checkpoint = Checkpoint(model, 128)
     examples = checkpoint.tokenize(load_task(with_absolute_paths(RunConfig(task="sst2"))).train)
     order = np.random.default_rng(1).permutation(len(examples))
-    held_out = order[examples.lengths[order] >= LONG][: HELD_OUT if model == DEMO_MODEL else HELD_OUT // 3]
+    held_out = order[examples.lengths[order] >= LONG][:HELD_OUT]
     return checkpoint, examples.select(order[~np.isin(order, held_out)]), examples.select(held_out)
 
 
-def run(trial: Trial, seed: int) -> dict[str, float]:
+def run(trial: Trial, model: str, seed: int) -> dict[str, float]:
     """Mean accuracy over the last three rounds: of the round's model, and of its average with the one before."""
-    config = RunConfig(**{"model": DEMO_MODEL, "batch_size": 550} | trial.settings)
-    checkpoint, train, held_out = _data(str(config.model))
+    config = RunConfig(**{"model": model, "batch_size": 550} | trial.settings)
+    checkpoint, train, held_out = _data(model)
     device = choose_device("auto")
     assembly = assemble(checkpoint, ("0", "1"), config.recipe(), seed=seed, device=device, token_budget=None)
     learner, held_out = assembly.learner, assembly.learner.prepare(held_out)
@@ -94,8 +91,8 @@ def run(trial: Trial, seed: int) -> dict[str, float]:
         assembly.centre_on(held_out.select(np.arange(PUBLIC)))
     plan = Terms.from_config(config, 1).plan(CLIENT_EXAMPLES)
     assert isinstance(plan, PrivacyPlan)
-    drawn = round(plan.batch_size * trial.share)
-    noise_multiplier = plan.noise_multiplier / CLIENTS**0.5 * drawn / plan.batch_size
+    drawn = round(plan.batch_size * DRAWN_SHARE)
+    noise_multiplier = plan.noise_multiplier * drawn / plan.batch_size
     plan = replace(plan, examples=len(train), batch_size=drawn, noise_multiplier=noise_multiplier)
     settings = replace(config.optimizer_settings(width=checkpoint.width), keep_moments=trial.lever != "reset moments")
 
@@ -113,23 +110,25 @@ def run(trial: Trial, seed: int) -> dict[str, float]:
 def _models_by_round(
     assembly: Assembly, train: Examples, plan: PrivacyPlan, settings: OptimizerSettings, lever: Lever, rounds: int
 ) -> list[torch.Tensor]:
-    parameters = assembly.learner.parameters
-    models, state, velocity = [parameters.values.clone()], None, torch.zeros_like(parameters.values)
-    corrected = _CorrectedAdam(parameters.values, plan, settings) if lever == "noise correction" else None
+    learner, weights = assembly.learner, assembly.learner.parameters.values
+    steps = plan.steps // rounds
+    models, velocity = [weights.clone()], torch.zeros_like(weights)
+    states: list[State] = [{} for _ in range(CLIENTS)]
+    corrected = [_CorrectedAdam(weights, plan, settings) for _ in range(CLIENTS) if lever == "noise correction"]
+    body = {name: tensor.clone() for name, tensor in learner.parameters.named.items() if not _is_head(name)}
     for round in range(rounds):
-        trainer = Trainer(
-            assembly.learner, train, plan, _REVEALING if corrected else settings, steps_taken=0, state=state
-        )
-        body = {name: tensor.clone() for name, tensor in parameters.named.items() if not _is_head(name)}
-        for step in range(plan.steps // rounds):
-            corrected.step(trainer) if corrected else trainer.step()
-            if lever == "head first" and round == 0 and step < plan.steps // rounds // 2:
-                parameters.load(parameters.named | body)
-        state = trainer.state()
-        if lever == "server momentum":
-            velocity = 0.5 * velocity + parameters.values - models[-1]
-            parameters.values.copy_(models[-1] + velocity)
-        models.append(parameters.values.clone())
+        velocity *= 0.5 if lever == "server momentum" else 0
+        for client in range(CLIENTS):
+            weights.copy_(models[-1])
+            optimizer = _REVEALING if corrected else settings
+            trainer = Trainer(learner, train, plan, optimizer, steps_taken=0, state=states[client])
+            for step in range(steps):
+                corrected[client].step(trainer) if corrected else trainer.step()
+                if lever == "head first" and round == 0 and step < steps // 2:
+                    learner.parameters.load(learner.parameters.named | body)
+            states[client] = trainer.state()
+            velocity += (weights - models[-1]) / CLIENTS
+        models.append(models[-1] + velocity)
     return models
 
 
@@ -163,11 +162,15 @@ class _CorrectedAdam:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("out", type=Path, help="gets tuning.md")
+    parser.add_argument("--model", default=DEMO_MODEL)
     parser.add_argument("--seeds", type=int, default=1)
     arguments = parser.parse_args()
     notebook, rows = Notebook(arguments.out / "tuning.json"), []
     for trial in TRIALS:
-        runs = [notebook.measured(f"{trial} {seed}", partial(run, trial, seed)) for seed in range(arguments.seeds)]
+        runs = [
+            notebook.measured(f"{arguments.model} {trial} {seed}", partial(run, trial, arguments.model, seed))
+            for seed in range(arguments.seeds)
+        ]
         rows.append([trial, *(mean_and_spread([each[kind] for each in runs]) for kind in ("last", "averaged"))])
         print(*rows[-1], flush=True)
     (arguments.out / "tuning.md").write_text(table(["Trial", "Accuracy", "With two rounds averaged"], rows))
