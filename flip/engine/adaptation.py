@@ -8,11 +8,15 @@ from torch import nn
 
 from flip.engine.architectures import Architecture, architecture_of
 from flip.engine.recipe import Recipe
+from flip.engine.stock import check_stock, is_stock
 from flip.errors import InputError
 
 
 def adapt(model: Any, recipe: Recipe) -> None:
     """Afterwards `requires_grad` marks the trained tensors. New ones are drawn from torch's generator."""
+    if is_stock(model.config):
+        check_stock(model.config, recipe)
+        return
     parts = architecture_of(model)
     model.requires_grad_(False)
     modules = _modules_in_reach(parts, recipe)

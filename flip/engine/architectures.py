@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from flip.engine.stock import STOCK_FAMILIES, check_stock, is_stock
 from flip.errors import InputError
 
 Activation = Callable[[Tensor], Tensor]
@@ -115,9 +116,12 @@ _FAMILIES = {"bert": _bert, "roberta": _roberta, "xlm-roberta": _roberta, "disti
 
 
 def check_supported(config: Any) -> None:
-    if config.model_type not in _FAMILIES:
-        raise InputError(f"model is of type {config.model_type!r}: choose one of type {', '.join(_FAMILIES)}")
-    if getattr(config, "is_decoder", False):
+    if is_stock(config):
+        check_stock(config)
+    elif config.model_type not in _FAMILIES:
+        known = ", ".join([*_FAMILIES, *STOCK_FAMILIES])
+        raise InputError(f"model is of type {config.model_type!r}: choose one of type {known}")
+    elif getattr(config, "is_decoder", False):
         raise InputError("model is configured as a decoder: choose an encoder checkpoint")
 
 

@@ -76,7 +76,7 @@ def preview(config: RunConfig, task: Task, sizes: list[int] | None = None) -> Pr
         adjacency=mechanism.adjacency if private else None,
         accountant=mechanism.accountant if private else None,
         sampler=mechanism.sampler if private else None,
-        backend=load_kernels(device, torch.float32).backend,
+        backend=load_kernels(device, torch.bfloat16 if config.precision == "bf16" else torch.float32).backend,
         clients=tuple(_planned_client(config, client, size) for client, size in enumerate(sizes, start=1)),
         correlation=correlation,
         warnings=warnings,

@@ -58,7 +58,7 @@ def assemble(
         torch.default_generator.manual_seed(seed)
         adapt(model, recipe)
     kind = partial(ForwardLearner, repeats=recipe.repeats) if recipe.learner == "forward" else BackpropLearner
-    learner = kind(model, device, token_budget)
+    learner = kind(model, device, token_budget, clipping=recipe.clipping, precision=recipe.precision)
     if recipe.centre:
         if len(recipe.centre) != checkpoint.width:
             raise InputError(f"the centre has {len(recipe.centre)} values for a model of width {checkpoint.width}")

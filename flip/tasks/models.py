@@ -16,7 +16,7 @@ from flip.errors import InputError
 from flip.tasks import hub
 from flip.tasks.task import Split
 
-_HEAD_NAMES = ("classifier.", "pooler.")
+_HEAD_NAMES = ("classifier.", "pooler.", "score.")
 _TOKENISED_AT_ONCE = 8192
 
 
@@ -58,11 +58,13 @@ class Checkpoint:
                 max_length=self.max_length,
                 return_attention_mask=False,
             )
-            tokens += encoded["input_ids"]
+            # GPT-2's tokenizer adds no token of its own, and no example may be empty.
+            new = [ids or [self._tokenizer.eos_token_id or 0] for ids in encoded["input_ids"]]
+            tokens += new
             if has_types and "token_type_ids" in encoded:
                 token_types += encoded["token_type_ids"]
             else:
-                token_types += [[0] * len(ids) for ids in encoded["input_ids"]]
+                token_types += [[0] * len(ids) for ids in new]
         return Examples.from_lists(tokens, token_types, np.asarray(split.labels))
 
     def classifier(self, label_names: tuple[str, ...], seed: int) -> Any:
