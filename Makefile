@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+NVCC := nvidia-cuda-nvcc==13.0.88 nvidia-cuda-crt==13.0.88 nvidia-nvvm==13.0.88 \
+	nvidia-cuda-runtime==13.0.96 nvidia-cuda-cccl==13.0.85
 
-.PHONY: setup demo test lint
+.PHONY: setup demo test lint nvcc gpu-check
 
 setup: $(READY)
 
@@ -17,6 +19,14 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Installs CUDA's compiler from PyPI, unless the machine has one. The tests that compile the kernels skip without it.
+nvcc: $(READY)
+	$(BIN)/python -c 'from flip.kernels.build import find_nvcc; find_nvcc()' 2> /dev/null || $(BIN)/pip install $(NVCC)
+
+# With the machine's own Python: it installs nothing and needs no network.
+gpu-check:
+	$(PYTHON) experiments/gpu_check.py
 
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

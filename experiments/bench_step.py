@@ -6,6 +6,7 @@ Weights are random. Without --glue-dir the short sentences are random too, and n
 """
 
 import argparse
+import gc
 import os
 import platform
 import statistics
@@ -17,40 +18,77 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
+from itertools import product
 from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
 import torch
-from transformers import AutoTokenizer, BertConfig, BertForSequenceClassification
+from transformers import AutoTokenizer, BertConfig, BertForSequenceClassification, GPT2Config, GPT2LMHeadModel
 
 sys.path.insert(0, str(Path(__file__).parents[1]))  # so that it runs from a checkout where flip is not installed
 
 from experiments.contenders import Step, flip_step, opacus_step, stock_step
 from flip.engine.examples import Examples
+from flip.engine.recipe import Precision
 from flip.kernels import load_kernels
 
 warnings.filterwarnings("ignore", message="Full backward hook")  # Opacus's hooks on the embeddings
+
+Clock = Callable[[], float]
+
+CONTENDERS: dict[str, Callable[..., Step]] = {
+    "flip": partial(flip_step, clipping="global"),
+    "flip, per-layer": partial(flip_step, clipping="per-layer"),
+    "flip without privacy": partial(flip_step, clipping=None),
+    "Opacus ghost, sorted": opacus_step,
+    "stock non-private": stock_step,
+    "stock non-private, sorted": stock_step,
+}
+PEER_TOKEN_BUDGETS = [131072, 65536, 32768, 16384, 8192, 4096, 2048, 1024, 512, 256]
+HEADER = """| Workload | Step | ms | Tokens a second | flip's speed / this (range) | Peak MB | flip's peak / this |
+|---|---|---|---|---|---|---|"""
 
 
 @dataclass(frozen=True)
 class Size:
     layers: int
     width: int
-    short_batch: int
-    long_batch: int
     repeats: int
+    batches: dict[str, tuple[int, int]]  # for each text, the examples on a CPU and on a GPU
+    long_length: tuple[int, int] = (128, 128)  # likewise
 
 
-MODELS = {"2-layer": Size(2, 128, 550, 128, repeats=15), "bert-base": Size(12, 768, 64, 16, repeats=7)}
-CONTENDERS: dict[str, Callable[..., Step]] = {
-    "flip": partial(flip_step, private=True),
-    "flip without privacy": partial(flip_step, private=False),
-    "Opacus ghost, sorted": opacus_step,
-    "stock non-private": stock_step,
-    "stock non-private, sorted": stock_step,
+MODELS = {
+    "2-layer": Size(2, 128, 15, {"short": (550, 4096), "long": (128, 1024)}),
+    "bert-base": Size(12, 768, 7, {"short": (64, 2048), "long": (16, 256)}),
+    "gpt2": Size(12, 768, 3, {"long": (8, 16)}, long_length=(128, 1024)),
 }
-PEER_TOKEN_BUDGETS = [8192, 4096, 2048, 1024, 512, 256]
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: str
+    size: Size
+    batch: Examples
+    device: torch.device
+    precision: Precision
+
+    def __str__(self) -> str:
+        lengths = self.batch.lengths
+        return f"{self.model}, {self.precision}, {len(lengths)} x {lengths.mean():.0f} tokens"
+
+    def contenders(self) -> list[str]:
+        """Opacus's ghost clipping has no rule for GPT-2's Conv1D layers or its tied embedding."""
+        has_opacus = find_spec("opacus") and self.model != "gpt2"
+        return [name for name in CONTENDERS if has_opacus or "Opacus" not in name]
+
+
+def workload(model: str, text: str, device: torch.device, precision: Precision, glue_dir: Path | None) -> Workload:
+    size, on_gpu = MODELS[model], device.type == "cuda"
+    count = size.batches[text][on_gpu]
+    batch = short_sentences(count, glue_dir) if text == "short" else random_text([size.long_length[on_gpu]] * count)
+    return Workload(model, size, batch, device, precision)
 
 
 def short_sentences(count: int, glue_dir: Path | None) -> Examples:
@@ -69,74 +107,93 @@ def random_text(lengths: list[int]) -> Examples:
     return Examples.from_lists(tokens, [[0] * length for length in lengths], generator.integers(2, size=len(lengths)))
 
 
-def build(contender: str, size: Size, batch: Examples, device: torch.device) -> Step:
-    config = BertConfig.from_dict(
-        {
-            "num_hidden_layers": size.layers,
-            "hidden_size": size.width,
-            "intermediate_size": 4 * size.width,
-            "num_attention_heads": size.width // 64,
-            "hidden_dropout_prob": 0.0,
-            "attention_probs_dropout_prob": 0.0,
-        }
-    )
+def build(contender: str, work: Workload) -> Step:
+    """GPT-2 learns to predict the next token, and BERT to classify."""
+    width = work.size.width
+    sizes = {"num_hidden_layers": work.size.layers, "hidden_size": width, "num_attention_heads": width // 64}
     torch.manual_seed(0)
-    return CONTENDERS[contender](BertForSequenceClassification(config), batch, device)
+    model: torch.nn.Module
+    with work.device:
+        if work.model == "gpt2":
+            no_dropout = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)
+            model = GPT2LMHeadModel(GPT2Config.from_dict(sizes | no_dropout))
+        else:
+            no_dropout = dict.fromkeys(["hidden_dropout_prob", "attention_probs_dropout_prob"], 0.0)
+            config = BertConfig.from_dict(sizes | no_dropout | {"intermediate_size": 4 * width})
+            model = BertForSequenceClassification(config)
+    return CONTENDERS[contender](model, work.batch, work.device, work.precision)
 
 
-def timed(step: Step, token_budget: int | None, device: torch.device) -> tuple[float, float]:
-    """Seconds on the clock, and seconds of processor time."""
-    wall, processor = time.perf_counter(), time.process_time()
+def timed(step: Step, token_budget: int | None, device: torch.device, clock: Clock) -> float:
+    start = clock()
     step(token_budget)
     if device.type == "cuda":
-        torch.cuda.synchronize()
-    return time.perf_counter() - wall, time.process_time() - processor
+        torch.cuda.synchronize(device)
+    return clock() - start
 
 
-def fastest_budget(step: Step, batch: Examples, device: torch.device) -> int:
+def fastest_budget(step: Step, work: Workload, clock: Clock) -> int:
     """A peer with sorted micro-batches gets whichever size of them suits it best."""
-    padded = len(batch) * batch.lengths.max()
-    budgets = [budget for budget in PEER_TOKEN_BUDGETS if padded / 64 <= budget < 2 * padded]
-    return min(budgets, key=lambda budget: min(timed(step, budget, device)[0] for _ in range(2)))
+    padded = len(work.batch) * work.batch.lengths.max()
+    smallest, largest = (4096, 131072) if work.device.type == "cuda" else (padded / 64, 8192)
+    budgets = [budget for budget in PEER_TOKEN_BUDGETS if smallest <= budget <= min(largest, 2 * padded - 1)]
+    return min(budgets, key=lambda budget: min(timed(step, budget, work.device, clock) for _ in range(2)))
 
 
-def peak_megabytes(contender: str, size: Size, batch: Examples, budget: int | None, device: torch.device) -> float:
-    """Runs in a fresh process: the growth of its memory from after the imports to the peak of three steps."""
+def peak_megabytes(contender: str, work: Workload, budget: int | None) -> float:
+    """The growth of memory over building the model and taking three steps: a GPU's tensors, or the resident set."""
 
     def resident(field: str) -> float:
-        return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) * 1024 / 1e6
+        return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) * 1024
 
-    before = resident("VmRSS")
-    step = build(contender, size, batch, device)
+    gc.collect()
+    if on_gpu := work.device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(work.device)
+    before = torch.cuda.memory_allocated(work.device) if on_gpu else resident("VmRSS")
+    step = build(contender, work)
     for _ in range(3):
         step(budget)
-    return torch.cuda.max_memory_allocated() / 1e6 if device.type == "cuda" else resident("VmHWM") - before
+    return ((torch.cuda.max_memory_allocated(work.device) if on_gpu else resident("VmHWM")) - before) / 1e6
 
 
-def compare(size: Size, batch: Examples, device: torch.device, repeats: int) -> None:
-    names = [name for name in CONTENDERS if "Opacus" not in name or find_spec("opacus")]
-    steps = {name: build(name, size, batch, device) for name in names}
-    budgets = {name: fastest_budget(steps[name], batch, device) for name in names if name.endswith("sorted")}
-    turns = [{name: timed(steps[name], budgets.get(name), device) for name in names} for _ in range(1 + repeats)][1:]
-    steps.clear()
-
+def peaks_of(work: Workload, names: list[str], budgets: dict[str, int]) -> dict[str, float]:
+    if work.device.type == "cuda":
+        return {name: peak_megabytes(name, work, budgets.get(name)) for name in names}
+    # A process keeps memory that it has freed, so each contender needs a fresh one.
     with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
-        peaks = {
-            name: pool.submit(peak_megabytes, name, size, batch, budgets.get(name), device).result() for name in names
-        }
+        return {name: pool.submit(peak_megabytes, name, work, budgets.get(name)).result() for name in names}
 
-    print("| Step | ms | CPU ms | flip's time / this (range) | Speed-up | Peak MB | flip's peak / this |")
-    print("|---|---|---|---|---|---|---|")
+
+def compare(work: Workload, names: list[str], repeats: int, clock: Clock = time.perf_counter) -> list[str]:
+    """The table's rows. `names` begins with flip."""
+    steps = {name: build(name, work) for name in names}
+    budgets = {name: fastest_budget(steps[name], work, clock) for name in names if name.endswith("sorted")}
+    turns = [
+        {name: timed(steps[name], budgets.get(name), work.device, clock) for name in names} for _ in range(1 + repeats)
+    ][1:]
+    steps.clear()
+    peaks = peaks_of(work, names, budgets)
+
+    rows = []
     for name in names:
-        wall, processor = (1000 * statistics.median(turn[name][clock] for turn in turns) for clock in (0, 1))
-        ratios = [turn["flip"][0] / turn[name][0] for turn in turns]
-        ratio = statistics.median(ratios)
+        seconds = statistics.median(turn[name] for turn in turns)
+        ratios = [turn[name] / turn["flip"] for turn in turns]
         label = f"{name} ({budgets[name]} tokens)" if name in budgets else name
-        print(
-            f"| {label} | {wall:.0f} | {processor:.0f} | {ratio:.2f} ({min(ratios):.2f} to {max(ratios):.2f}) "
-            f"| {1 / ratio:.2f}x | {peaks[name]:.0f} | {peaks['flip'] / peaks[name]:.2f} |",
-            flush=True,
+        rows.append(
+            f"| {work} | {label} | {1000 * seconds:,.1f} | {len(work.batch.tokens) / seconds:,.0f} "
+            f"| {statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f}) "
+            f"| {peaks[name]:,.0f} | {peaks['flip'] / peaks[name]:.2f} |"
         )
+    return rows
+
+
+def describe(device: torch.device, precision: Precision) -> str:
+    machine = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
+    kernels = load_kernels(device, torch.bfloat16 if precision == "bf16" else torch.float32)
+    disabled = f" without {', '.join(kernels.disabled)}" if kernels.disabled else ""
+    return (
+        f"{machine}, {torch.get_num_threads()} threads, torch {torch.__version__}, kernels: {kernels.backend}{disabled}"
+    )
 
 
 def main() -> None:
@@ -144,24 +201,20 @@ def main() -> None:
     parser.add_argument("--glue-dir", type=Path, default=os.environ.get("FLIP_GLUE_DIR"))
     parser.add_argument("--models", nargs="+", choices=list(MODELS), default=list(MODELS))
     parser.add_argument("--texts", nargs="+", choices=["short", "long"], default=["short", "long"])
+    parser.add_argument("--against", nargs="+", choices=list(CONTENDERS)[1:], default=list(CONTENDERS))
+    parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
     parser.add_argument("--repeats", type=int)
+    parser.add_argument("--cpu-time", action="store_true", help="time by processor seconds, for a busy machine")
     parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
     options = parser.parse_args()
 
-    device = options.device
-    machine = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
-    print(f"{machine}, {torch.get_num_threads()} threads, torch {torch.__version__}, ", end="")
-    print(f"kernels: {load_kernels(device, torch.float32).backend}")
-    for model in options.models:
-        size = MODELS[model]
-        for text in options.texts:
-            if text == "short":
-                batch = short_sentences(size.short_batch, options.glue_dir)
-                title = "SST-2 text" if options.glue_dir else "random text of SST-2's lengths"
-            else:
-                batch, title = random_text([128] * size.long_batch), "length 128"
-            print(f"\n### {model}, {title}: {len(batch)} examples, {len(batch.tokens)} tokens\n", flush=True)
-            compare(size, batch, device, options.repeats or size.repeats)
+    clock = time.process_time if options.cpu_time else time.perf_counter
+    print(describe(options.device, options.precision), HEADER, sep="\n\n", flush=True)
+    for model, text in product(options.models, options.texts):
+        if text in MODELS[model].batches:
+            work = workload(model, text, options.device, options.precision, options.glue_dir)
+            names = [name for name in work.contenders() if name in ("flip", *options.against)]
+            print(*compare(work, names, options.repeats or work.size.repeats, clock), sep="\n", flush=True)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from torch.nn.functional import cross_entropy
 
 from flip.engine.examples import Examples
 from flip.engine.learner import BackpropLearner
+from flip.engine.recipe import Clipping, Precision
 from flip.engine.settings import OptimizerSettings
 from flip.engine.trainer import Trainer
 from flip.mechanism import MAX_STEPS, BaselinePlan, Plan, Poisson, PrivacyPlan
@@ -21,11 +22,16 @@ NOISE_MULTIPLIER = 1.0
 Step = Callable[[int | None], None]
 
 
-def flip_step(model: Any, batch: Examples, device: torch.device, *, private: bool) -> Step:
-    """The production trainer, with a sampling rate of 1 so that it draws the very batch that the peers get."""
+def flip_step(
+    model: Any, batch: Examples, device: torch.device, precision: Precision, *, clipping: Clipping | None
+) -> Step:
+    """The production trainer, with a sampling rate of 1 so that it draws the very batch that the peers get.
+
+    With no clipping it is the non-private baseline.
+    """
     size = len(batch)
     plan: Plan = BaselinePlan(examples=size, batch_size=size, steps=MAX_STEPS, seed=0)
-    if private:
+    if clipping:
         plan = PrivacyPlan(
             examples=size,
             batch_size=size,
@@ -35,23 +41,31 @@ def flip_step(model: Any, batch: Examples, device: torch.device, *, private: boo
             noise_multiplier=NOISE_MULTIPLIER,
         )
     adam = OptimizerSettings(name="adam", learning_rate=LEARNING_RATE, momentum=0.9, weight_decay=0)
-    trainer = Trainer(BackpropLearner(model, device), batch, plan, adam, steps_taken=0)
+    learner = BackpropLearner(model, device, clipping=clipping or "global", precision=precision)
+    trainer = Trainer(learner, batch, plan, adam, steps_taken=0)
     return lambda _budget: trainer.step()
 
 
-def stock_step(model: Any, batch: Examples, device: torch.device) -> Step:
+def stock_step(model: Any, batch: Examples, device: torch.device, precision: Precision) -> Step:
     adam = torch.optim.Adam(model.to(device).train().parameters(), lr=LEARNING_RATE, fused=True)
 
     def step(token_budget: int | None) -> None:
         for inputs, labels in padded_micro_batches(batch, token_budget, device):
-            (cross_entropy(model(**inputs).logits, labels, reduction="sum") / len(batch)).backward()
+            with _autocast(device, precision):
+                if model.can_generate():  # the examples are of one length, so there is no padding to leave out
+                    loss = model(inputs["input_ids"], labels=inputs["input_ids"], use_cache=False).loss * len(labels)
+                else:
+                    loss = cross_entropy(model(**inputs).logits, labels, reduction="sum")
+            (loss / len(batch)).backward()
         adam.step()
         adam.zero_grad()
 
     return step
 
 
-def opacus_step(model: Any, batch: Examples, device: torch.device, noise_multiplier: float = NOISE_MULTIPLIER) -> Step:
+def opacus_step(
+    model: Any, batch: Examples, device: torch.device, precision: Precision, noise_multiplier: float = NOISE_MULTIPLIER
+) -> Step:
     from opacus.grad_sample import GradSampleModuleFastGradientClipping
     from opacus.optimizers import DPOptimizerFastGradientClipping
     from opacus.utils.fast_gradient_clipping_utils import DPLossFastGradientClipping
@@ -72,12 +86,18 @@ def opacus_step(model: Any, batch: Examples, device: torch.device, noise_multipl
         for number, (inputs, labels) in enumerate(pieces, start=1):
             # Opacus needs a row of positions for each example; BERT's default is one row for all.
             positions = torch.arange(inputs["input_ids"].shape[1], device=device).repeat(len(labels), 1)
-            loss(module(**inputs, position_ids=positions).logits, labels).backward()
+            with _autocast(device, precision):
+                logits = module(**inputs, position_ids=positions).logits
+            loss(logits.float(), labels).backward()
             optimizer.signal_skip_step(number < len(pieces))
             optimizer.step()
             optimizer.zero_grad()
 
     return step
+
+
+def _autocast(device: torch.device, precision: Precision) -> torch.autocast:
+    return torch.autocast(device.type, torch.bfloat16, enabled=precision == "bf16")
 
 
 def padded_micro_batches(

@@ -12,7 +12,11 @@ from flip.kernels.native import NativeKernels
 from flip.kernels.twin import TorchKernels
 from tests.kernels.emulation import SANITIZERS, Emulator
 
-GPU = ["gpu"] if torch.cuda.is_available() else []
+GPU = [pytest.param("gpu", marks=pytest.mark.gpu)] if torch.cuda.is_available() else []
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: runs on a CUDA device, in `make gpu-check`")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -61,7 +65,6 @@ def gpu():
 
 @pytest.fixture(scope="session", params=["emulated", *GPU])
 def cuda_kernels(request):
-    """`make gpu-check` runs the tests that have "gpu" among their parameters."""
     return request.getfixturevalue(request.param)
 
 

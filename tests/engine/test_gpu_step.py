@@ -168,6 +168,7 @@ def test_a_step_reads_nothing_from_the_device(family, options, emulated):
     assert ops.counts["flip::add_linear_norms"] >= 9
 
 
+@pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 def test_a_step_never_waits_for_the_gpu(gpu):
     for model, precision in product(MODELS.values(), ["fp32", "bf16"]):
