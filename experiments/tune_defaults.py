@@ -34,7 +34,7 @@ CLIENTS, CLIENT_EXAMPLES = 4, 16_837
 DRAWN_SHARE = 0.25
 HELD_OUT, LONG, PUBLIC = 3000, 20, 872
 
-Lever = Literal["none", "reset moments", "no centring", "server momentum", "noise correction", "head first"]
+Lever = Literal["none", "reset moments", "centred", "not centred", "server momentum", "noise correction", "head first"]
 
 
 @dataclass(frozen=True)
@@ -51,23 +51,25 @@ def _rates(rates: list[float], **settings: Any) -> list[Trial]:
     return [Trial(settings | {"learning_rate": rate}) for rate in rates]
 
 
-_FULL = {"learning_rate": 5e-3}
+_FULL = {"learning_rate": 3e-3}
 TRIALS = [
-    *_rates([5e-3, 3e-3]),
+    Trial(_FULL),
+    Trial(_FULL, "centred"),
+    Trial({"learning_rate": 5e-3}, "centred"),
     *_rates([1e-2, 3e-2], train="head"),
     *_rates([1e-2], train="head", head="classifier"),
-    *_rates([1e-2], train="lora", head="classifier"),
-    *_rates([1e-2, 2e-2], train="lora", head="mean"),
-    *_rates([1e-2, 3e-2], train="bias", head="mean"),
+    Trial({"train": "head", "learning_rate": 1e-2}, "not centred"),
+    *_rates([5e-3, 1.5e-2], train="lora"),
+    *_rates([5e-3], train="lora", head="classifier"),
+    *_rates([1e-2, 3e-2], train="bias"),
     Trial(_FULL, "reset moments"),
-    Trial(_FULL, "no centring"),
-    Trial({"learning_rate": 3e-3}, "server momentum"),
-    Trial({"learning_rate": 5e-4}, "noise correction"),
+    Trial(_FULL | {"head": "mean"}),
+    Trial({"learning_rate": 2e-3}, "server momentum"),
+    Trial({"learning_rate": 4e-4}, "noise correction"),
     Trial(_FULL, "head first"),
     Trial(_FULL | {"layers": 2}),
-    Trial({"learning_rate": 8e-3, "batch_size": 1400}),
+    Trial({"learning_rate": 5e-3, "batch_size": 1400}),
     Trial(_FULL | {"clip_norm": 10}),
-    Trial(_FULL | {"head": "mean"}),
 ]
 
 
@@ -87,7 +89,7 @@ def run(trial: Trial, model: str, seed: int) -> dict[str, float]:
     device = choose_device("auto")
     assembly = assemble(checkpoint, ("0", "1"), config.recipe(), seed=seed, device=device, token_budget=None)
     learner, held_out = assembly.learner, assembly.learner.prepare(held_out)
-    if trial.lever != "no centring":
+    if assembly.wants_centre != (trial.lever in ("centred", "not centred")):
         assembly.centre_on(held_out.select(np.arange(PUBLIC)))
     plan = Terms.from_config(config, 1).plan(CLIENT_EXAMPLES)
     assert isinstance(plan, PrivacyPlan)

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any, Self
 
@@ -20,6 +20,7 @@ class Examples:
     labels: NDArray[Any] = field(repr=False)  # class numbers, or scores for regression
     # Where frozen layers have run already, this is their output and `tokens` are the numbers of its rows.
     features: NDArray[np.float32] | None = field(default=None, repr=False)
+    template: str = ""  # stands for the tokenizer and the length limit that made the tokens
 
     @classmethod
     def from_lists(
@@ -44,10 +45,9 @@ class Examples:
         lengths = self.offsets[indices + 1] - starts
         offsets = offsets_of(lengths)
         rows = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
-        return Examples(self.tokens[rows], self.token_types[rows], offsets, self.labels[indices], self.features)
-
-    def with_features(self, features: NDArray[np.float32]) -> "Examples":
-        return replace(self, features=features)
+        return Examples(
+            self.tokens[rows], self.token_types[rows], offsets, self.labels[indices], self.features, self.template
+        )
 
     def fingerprint(self) -> str:
         """Changes when any example does. It is computed from private data, so it stays with the client."""

@@ -9,6 +9,7 @@ import os
 import shutil
 import time
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -31,11 +32,12 @@ def with_cached_features(encoder: PackedEncoder, examples: Examples, token_budge
     """The examples as rows of the frozen layers' output; as they are if none is frozen or there is no room."""
     if examples.features is not None or not encoder.frozen_blocks:
         return examples
-    offsets = offsets_of(np.ones(len(examples), np.int64)) if encoder.trains_head_only else examples.offsets
-    rows = np.arange(offsets[-1], dtype=np.int32)
-    layout = Examples(rows, np.zeros(len(rows), np.int8), offsets, examples.labels)
-    # The tokens stand for the text, the tokenizer, its template and the length limit together.
-    key = hashlib.sha256(f"{encoder.frozen_fingerprint} {examples.fingerprint()}".encode()).hexdigest()
+    layout = feature_layout(encoder, examples)
+    rows = layout.tokens
+    # With the template, or else a quick second run would tell the server that two settings tokenise the rows alike.
+    key = hashlib.sha256(
+        f"{encoder.frozen_fingerprint} {examples.template} {examples.fingerprint()}".encode()
+    ).hexdigest()
     path = cache_home() / "features" / f"{key}.npy"
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -47,7 +49,13 @@ def with_cached_features(encoder: PackedEncoder, examples: Examples, token_budge
     except OSError as error:
         logger.warning("The frozen layers run on every step, which is slower: no cache in %s: %s", path.parent, error)
         return examples
-    return layout.with_features(features)
+    return replace(layout, features=features)
+
+
+def feature_layout(encoder: PackedEncoder, examples: Examples) -> Examples:
+    """The examples with row numbers for tokens."""
+    offsets = offsets_of(np.ones(len(examples), np.int64)) if encoder.trains_head_only else examples.offsets
+    return Examples(np.arange(offsets[-1], dtype=np.int32), np.zeros(offsets[-1], np.int8), offsets, examples.labels)
 
 
 def _read(path: Path, shape: tuple[int, int]) -> NDArray[np.float32] | None:

@@ -2,12 +2,16 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import torch
 
+from flip.engine.encoder import PackedEncoder
 from flip.engine.examples import Examples
+from flip.engine.features import feature_layout
 from flip.engine.learner import BackpropLearner
+from flip.engine.packing import PackedBatch
 from flip.kernels.interface import Noise, Update
 
 _UPDATED_VALUES = 1 << 22
@@ -18,12 +22,12 @@ def estimate_seconds(
     learner: BackpropLearner, *, like: Examples, steps: int, batch_size: int, evaluated_tokens: int
 ) -> float:
     """For `steps` private steps on batches of examples as long as `like`, and the evaluations between them."""
-    length = max(1, round(like.lengths.mean()))
-    count = max(1, min(batch_size, learner.token_budget // length))
-    zeros = [[0] * length] * count
-    probe = Examples.from_lists(zeros, zeros, np.zeros(count, like.labels.dtype))
-    device = learner.parameters.values.device
-    a_token = _seconds(lambda: learner.add_clipped_gradients(probe, clip_norm=1.0), device) / len(probe.tokens)
+    probe, device = _probe(learner, like, batch_size), learner.parameters.values.device
+    tokens = len(probe.tokens)
+    if isinstance(encoder := learner.encoder, PackedEncoder) and encoder.frozen_blocks:
+        layout = feature_layout(encoder, probe)
+        probe = replace(layout, features=np.ones((len(layout.tokens), encoder.width), np.float32))
+    a_token = _seconds(lambda: learner.add_clipped_gradients(probe, clip_norm=1.0), device) / tokens
     learner.parameters.gradient.zero_()
 
     weights, gradient, *moments = learner.parameters.values.new_ones(4, _UPDATED_VALUES)
@@ -34,7 +38,23 @@ def estimate_seconds(
     return float(steps * a_step + evaluated_tokens * a_token * _FORWARD_SHARE)
 
 
-def _seconds(work: Callable[[], None], device: torch.device) -> float:
+def frozen_seconds(learner: BackpropLearner, examples: Examples) -> float:
+    """For running the frozen layers once over these examples, if their output is not cached yet."""
+    if not (isinstance(encoder := learner.encoder, PackedEncoder) and encoder.frozen_blocks):
+        return 0
+    device = learner.parameters.values.device
+    batch = PackedBatch(_probe(learner, examples, len(examples)), device)
+    with torch.no_grad():
+        return _seconds(lambda: encoder.frozen_features(batch), device) * len(examples.tokens) / len(batch.tokens)
+
+
+def _probe(learner: BackpropLearner, like: Examples, most: int) -> Examples:
+    length = max(1, round(like.lengths.mean()))
+    zeros = [[0] * length] * max(1, min(most, learner.token_budget // length))
+    return Examples.from_lists(zeros, zeros, np.zeros(len(zeros), like.labels.dtype))
+
+
+def _seconds(work: Callable[[], object], device: torch.device) -> float:
     """The quickest of three tries, or of fewer when they are slow."""
     times: list[float] = []
     while len(times) < 3 and sum(times) < 2:

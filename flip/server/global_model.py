@@ -31,9 +31,17 @@ class GlobalModel:
         )
         self.learner = self._assembly.learner
         self.evaluation = {suffix: checkpoint.tokenize(split) for suffix, split in task.evaluation.items()}
-        if recipe.head == "mean":
+        if self._assembly.wants_centre and self.evaluation:
             self._assembly.centre_on(self.learner.prepare(self.evaluation[""]))
-        self.recipe = self._assembly.recipe  # what a client needs to build the same model
+
+    @property
+    def recipe(self) -> Recipe:
+        """What a client needs to build the same model."""
+        return self._assembly.recipe
+
+    def use_centre(self, centre: tuple[float, ...]) -> None:
+        """A resumed run goes on with the centre that it began with, whatever the evaluation set gives now."""
+        self._assembly.use_centre(centre)
 
     def evaluate(self, weights: Weights) -> tuple[dict[str, float], dict[str, float]]:
         """The task's metrics, and the accuracy of each class of the main evaluation set."""
@@ -51,4 +59,5 @@ class GlobalModel:
         return metrics, by_class
 
     def export(self, weights: Weights, folder: Path) -> None:
-        self._assembly.export(weights, folder, pairs=len(self._task.evaluation[""].columns) > 1)
+        main = self._task.evaluation.get("")
+        self._assembly.export(weights, folder, pairs=None if main is None else len(main.columns) > 1)

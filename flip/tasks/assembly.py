@@ -28,6 +28,17 @@ class Assembly:
     model: Any
     learner: BackpropLearner
 
+    @property
+    def wants_centre(self) -> bool:
+        """Full training was measured to gain nothing by it, and it would shift a head that is trained already."""
+        return self.recipe.head == "mean" or (self.recipe.train != "full" and self.model.has_new_head)
+
+    def use_centre(self, centre: tuple[float, ...]) -> None:
+        if len(centre) != self.checkpoint.width:
+            raise InputError(f"the centre has {len(centre)} values for a model of width {self.checkpoint.width}")
+        self.recipe = replace(self.recipe, centre=centre)
+        self.learner.encoder.centre.copy_(torch.tensor(centre))
+
     def centre_on(self, public: Examples) -> None:
         """Centre the head's input on public text, whose labels are not read. The recipe then holds the centre."""
         encoder, device = self.learner.encoder, self.learner.parameters.values.device
@@ -36,9 +47,9 @@ class Assembly:
                 encoder.head_inputs(PackedBatch(public.select(indices), device), Tape())
                 for indices in micro_batches(public, self.learner.token_budget)
             ]
-        self.recipe = replace(self.recipe, centre=tuple(encoder.centre.copy_(torch.cat(inputs).mean(0)).tolist()))
+        self.use_centre(tuple(torch.cat(inputs).mean(0).tolist()))
 
-    def export(self, weights: Mapping[str, Tensor], folder: Path, *, pairs: bool) -> None:
+    def export(self, weights: Mapping[str, Tensor], folder: Path, *, pairs: bool | None) -> None:
         self.learner.parameters.load(weights)
         export(self.checkpoint, self.model, self.recipe, folder, pairs=pairs)
 
@@ -59,8 +70,7 @@ def assemble(
         adapt(model, recipe)
     kind = partial(ForwardLearner, repeats=recipe.repeats) if recipe.learner == "forward" else BackpropLearner
     learner = kind(model, device, token_budget, clipping=recipe.clipping, precision=recipe.precision)
+    assembly = Assembly(checkpoint, recipe, model, learner)
     if recipe.centre:
-        if len(recipe.centre) != checkpoint.width:
-            raise InputError(f"the centre has {len(recipe.centre)} values for a model of width {checkpoint.width}")
-        learner.encoder.centre.copy_(torch.tensor(recipe.centre))
-    return Assembly(checkpoint, recipe, model, learner)
+        assembly.use_centre(recipe.centre)
+    return assembly

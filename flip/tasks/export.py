@@ -30,7 +30,7 @@ class Usage(Record):
     format_version: Literal[1] = 1
     head: Head
     labels: tuple[str, ...]  # empty for a regression
-    pairs: bool
+    pairs: bool | None  # None if the server had no examples to tell by
     max_length: int
 
     @classmethod
@@ -41,7 +41,7 @@ class Usage(Record):
             raise InputError(f"{folder / USAGE_FILE} is damaged, or from a newer flip") from None
 
 
-def export(checkpoint: Checkpoint, model: Any, recipe: Recipe, folder: Path, *, pairs: bool) -> None:
+def export(checkpoint: Checkpoint, model: Any, recipe: Recipe, folder: Path, *, pairs: bool | None) -> None:
     weights = _centre_folded_in(model, recipe)
     adapters = {name: weights.pop(name) for name in list(weights) if ".lora_" in name}
     merged = _merge(weights, adapters)

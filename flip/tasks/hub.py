@@ -12,7 +12,7 @@ from flip.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-_SMALL_FILES = [
+SMALL_FILES = [
     "config.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -36,7 +36,7 @@ def model_folder(name: str, *, weights: bool) -> Path:
     return fetch(
         name,
         kind="model",
-        attempts=[[*_SMALL_FILES, file] for file in needed],
+        attempts=[[*SMALL_FILES, file] for file in needed],
         is_complete=lambda folder: any((folder / file).exists() for file in needed),
         failure=f"model {name!r} is not a folder, is not cached and could not be downloaded",
         remedy="Check the name or, offline, give --model a folder that holds the checkpoint",

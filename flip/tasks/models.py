@@ -1,7 +1,10 @@
 """Finds, loads and exports pretrained checkpoints. No code from a checkpoint is ever run."""
 
+import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -65,7 +68,14 @@ class Checkpoint:
                 token_types += encoded["token_type_ids"]
             else:
                 token_types += [[0] * len(ids) for ids in new]
-        return Examples.from_lists(tokens, token_types, np.asarray(split.labels))
+        return replace(Examples.from_lists(tokens, token_types, np.asarray(split.labels)), template=self._template)
+
+    @cached_property
+    def _template(self) -> str:
+        digest = hashlib.sha256(str(self.max_length).encode())
+        for path in (self._folder / name for name in hub.SMALL_FILES):
+            digest.update(hashlib.sha256(path.read_bytes() if path.exists() else b"").digest())
+        return digest.hexdigest()
 
     def classifier(self, label_names: tuple[str, ...], seed: int) -> Any:
         """The pretrained encoder under a head for these labels. The seed fixes whatever weights are new."""
@@ -85,6 +95,7 @@ class Checkpoint:
         new = [*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])]
         if lost := sorted(name for name in new if not any(head in name for head in _HEAD_NAMES)):
             raise InputError(f"model {self._name!r} has no weights that fit {lost[0]}: choose a whole checkpoint")
+        model.has_new_head = bool(new)
         return model.eval()
 
     def save(self, model: Any, weights: dict[str, torch.Tensor], folder: Path) -> None:

@@ -41,7 +41,7 @@ class Predictor:
 
     def __call__(self, columns: Sequence[Sequence[str]]) -> list[Prediction]:
         """`columns` is one list of texts, or two for pairs."""
-        if len(columns) != 1 + self.usage.pairs:
+        if self.usage.pairs not in (None, len(columns) > 1):
             raise InputError(
                 "the model was trained on pairs: give a second text for each"
                 if self.usage.pairs

@@ -20,7 +20,14 @@ FILES = {
     "bare.csv": "\n".join(TEXTS),
     "with_id.csv": "\n".join(["id;text", *(f"{number};{text}" for number, text in enumerate(TEXTS))]),
     "own_names.csv": "\n".join(["nr;Antwort", *(f"{number};{text}" for number, text in enumerate(TEXTS))]),
+    "pandas.csv": "\n".join([";text", *(f"{number};{text}" for number, text in enumerate(TEXTS))]),
+    "padded.csv": "\n".join(f"{text};;" for text in ["text", *TEXTS]),
+    "titled.csv": "\n".join(["Spring survey", "review_text", *TEXTS]),
+    "table.txt": "\n".join(["review_id;review_text", *(f"{number};{text}" for number, text in enumerate(TEXTS))]),
     "labelled.txt": "\n".join(f"{text}\t{number % 2}" for number, text in enumerate(TEXTS)),
+    "classed.tsv": "\n".join(
+        f"{text}\t{label}" for text, label in zip(TEXTS, ["question", "comment"] * 2, strict=True)
+    ),
     "records.jsonl": "\n".join(json.dumps({"text": text}) for text in TEXTS),
 }
 
@@ -46,6 +53,25 @@ def predict(*arguments):
 def test_texts_need_no_labels(name, tmp_path):
     (tmp_path / name).write_text(FILES[name])
     assert read_texts(tmp_path / name, Layout(), pairs=False).columns == (TEXTS,)
+
+
+@pytest.mark.parametrize(
+    ("content", "notice"),
+    [
+        ('text\n"I loved it\nawful one\nthe screen is 5"\nfine film', "several lines into one row at line 2"),
+        ("No, I loved this film\nNo, it was a dull story", "column 2 was taken for the text"),
+        ("Antwort\nI loved this film", "line 1 was read as a text"),
+    ],
+)
+def test_a_doubtful_reading_is_announced(content, notice, tmp_path):
+    (tmp_path / "in.csv").write_text(content)
+    assert notice in " ".join(read_texts(tmp_path / "in.csv", Layout(), pairs=False).table.notices)
+
+
+def test_stray_quotes_merge_no_numbered_rows(tmp_path):
+    (tmp_path / "in.csv").write_text('id,text\n101,"I loved it\n102,awful one\n103,the screen is 5"\n104,fine film')
+    with pytest.raises(InputError, match="line 2: a quote opens here"):
+        read_texts(tmp_path / "in.csv", Layout(), pairs=False)
 
 
 def test_a_sheet_of_one_column_is_read(tmp_path):

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -114,7 +115,7 @@ def test_frozen_layers_run_once_and_their_cache_is_private(cache, monkeypatch):
     assert [file.stat().st_mode & 0o777 for file in cache.glob("*.npy")] == [0o600]
 
 
-def test_the_cache_is_keyed_by_weights_pooling_depth_and_data(cache):
+def test_the_cache_is_keyed_by_weights_pooling_depth_template_and_data(cache):
     model, examples = small_model(layers=3), random_examples(LENGTHS)
     nudged = copy.deepcopy(model)
     nudged.bert.encoder.layer[1].output.dense.weight.data[0, 0] += 1
@@ -131,7 +132,8 @@ def test_the_cache_is_keyed_by_weights_pooling_depth_and_data(cache):
         learner = BackpropLearner(fitted, CPU)
         learner.prepare(examples)
     learner.prepare(random_examples(LENGTHS, seed=1))
-    assert len(list(cache.glob("*.npy"))) == len(cases) + 1
+    learner.prepare(replace(examples, template="another length limit"))
+    assert len(list(cache.glob("*.npy"))) == len(cases) + 2
 
 
 def test_a_damaged_cache_is_made_again(cache):

@@ -80,7 +80,13 @@ def test_files_that_do_not_belong_together_are_refused(files, tmp_path):
     with pytest.raises(InputError, match="one file twice"):
         RunConfig(data=[files[0], tmp_path / ".." / tmp_path.name / "north.csv"])
     with pytest.raises(InputError, match=r"other\.csv shares no label"):
-        shard_rows(data=[*files, write(tmp_path / "other.csv", numbered(10, "01"))])
+        shard_rows(
+            data=[
+                *files,
+                write(tmp_path / "other.csv", numbered(10, "01")),
+                write(tmp_path / "z.csv", numbered(8, "01")),
+            ]
+        )
 
 
 def test_a_row_with_no_client_is_named(tmp_path):

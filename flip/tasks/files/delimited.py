@@ -33,13 +33,14 @@ def read_delimited(path: Path, text: str) -> Table:
     records = list(_records(lines, separator))
     rows = [record.row for record in records]
     strays = [record.row.number for record in records if record.has_stray_quote]
+    quoted = True
     merged = next(_merged_records(records, separator), None)
 
     if separator == "\t" and (strays or merged):
         # Tab-separated files are often written with no quoting at all.
         unquoted = [make_row(number, line.split("\t")) for number, line in enumerate(lines, 1) if line.strip()]
         if _misfits(unquoted) <= _misfits(rows) and (merged or not _mostly_quoted(records, len(strays))):
-            rows, strays, merged = unquoted, [], None
+            rows, strays, merged, quoted = unquoted, [], None, False
     if merged:
         first = merged.row.number
         raise InputError(
@@ -53,6 +54,7 @@ def read_delimited(path: Path, text: str) -> Table:
         rows=rows,
         separator=separator,
         lines=lines,
+        spans={record.row.number: len(record.lines) for record in records if len(record.lines) > 1} if quoted else {},
         notices=(f"stray quotes were kept as text, first on line {strays[0]}",) if strays else (),
     )
 
@@ -126,5 +128,5 @@ def _merged_records(records: list[_Record], separator: str) -> Iterator[_Record]
 
 
 def _kind(cell: str) -> str:
-    """Any digit stands for all, as a class's number may occur only between the quotes."""
-    return re.sub(r"^\d$", "0", clues.label_key(cell))
+    """Any number stands for all, as a class's or a row's number may occur only between the quotes."""
+    return re.sub(r"^\d+$", "0", clues.label_key(cell))

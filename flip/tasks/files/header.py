@@ -17,7 +17,7 @@ def separate_header(table: Table, layout: Layout) -> Table:
         if evidence.known_names(first := table.rows[0]):
             doubt = f"{table.unit} {first.number} was read as an example. If it is a header, name its columns"
             table = replace(table, notices=(*table.notices, doubt))
-        return _squared(table, None)
+        return squared(table, None)
 
     titles, header, rows = table.rows[:position], table.rows[position], table.rows[position + 1 :]
     notices = list(table.notices)
@@ -40,7 +40,7 @@ def separate_header(table: Table, layout: Layout) -> Table:
             f"{table.unit} {header.number} was taken as the header. If it is an example, add a header or give --labels"
         )
     names = tuple(header.cells) if is_sure else ()
-    return _squared(replace(table, rows=rows, names=names, notices=tuple(notices)), header)
+    return squared(replace(table, rows=rows, names=names, notices=tuple(notices)), header)
 
 
 class _Evidence:
@@ -129,7 +129,7 @@ def _is_indexed(rows: list[Row]) -> bool:
     return clues.counts_rows([row.cells[0] for row in rows])
 
 
-def _squared(table: Table, header: Row | None) -> Table:
+def squared(table: Table, header: Row | None) -> Table:
     if not table.rows:
         return table
     if table.separator is None:

@@ -43,6 +43,7 @@ class Table:
     names: tuple[str, ...] = ()  # empty unless they are surely names, since messages quote them
     separator: str | None = None
     lines: list[str] = field(default_factory=list, repr=False)  # of a text file, as they stand
+    spans: dict[int, int] = field(default_factory=dict)  # rows that take several lines, and how many
     lists: dict[int, int] = field(default_factory=dict)  # columns that hold lists, and the first row that does
     notices: tuple[str, ...] = ()  # for the terminal only: they are computed from private rows
 

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import combinations
 from pathlib import Path
 
 import numpy as np
@@ -61,20 +62,22 @@ def _read_aloud(path: Path, layout: Layout) -> Reading:
 
 
 def _label_names(readings: dict[Path, Reading], layout: Layout) -> tuple[str, ...]:
-    """One client's file may lack some classes, but files that share none were labelled in different words."""
+    """One client's file may lack some classes, but two files that share none were labelled in different words."""
     each = [reading.label_names for reading in readings.values()]
     names = each[0] if layout.labels or len(each) == 1 else sorted_names([name for own in each for name in own])
     if len(names) < 2:
         raise InputError(
             f"{next(iter(readings))} has only one class: check --label-column, or list every class with --labels"
         )
-    keys = {file: set(map(str.casefold, reading.label_names)) for file, reading in readings.items()}
-    for file, own in keys.items():
-        others = set().union(*(theirs for other, theirs in keys.items() if other != file))
-        if others and len(own) > 1 and own.isdisjoint(others):
+    keys = {file: frozenset(map(str.casefold, reading.label_names)) for file, reading in readings.items()}
+    for (one, own), (other, theirs) in combinations(keys.items(), 2):
+        if min(len(own), len(theirs)) > 1 and own.isdisjoint(theirs):
             raise InputError(
-                f"{file} shares no label with the other files: spell the classes alike, or list them all with --labels"
+                f"{other} shares no label with {one}: spell the classes alike, or list them all with --labels"
             )
+    if len(set(keys.values())) > 1:
+        listed = "; ".join(f"{file.name} has {', '.join(each.label_names)}" for file, each in readings.items())
+        logger.warning("The files' labels differ, and make %d classes in all: %s", len(names), listed)
     return names
 
 

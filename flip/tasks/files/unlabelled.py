@@ -8,9 +8,13 @@ from pathlib import Path
 from flip.errors import InputError
 from flip.tasks.files import clues
 from flip.tasks.files.columns import find_text_columns
-from flip.tasks.files.header import separate_header
+from flip.tasks.files.header import separate_header, squared
 from flip.tasks.files.reading import check_texts, read_table
-from flip.tasks.files.table import Layout, Table, make_row
+from flip.tasks.files.table import Layout, Row, Table, make_row
+
+_SEARCHED_ROWS = 3
+_TEXT_NAMES = set().union(*clues.TEXT_NAMES)
+_PAIR_NAMES = set().union(*clues.PAIR_NAMES)
 
 
 @dataclass(frozen=True)
@@ -19,18 +23,28 @@ class Texts:
     columns: tuple[list[str], ...] = field(repr=False)
 
 
-def read_texts(path: Path, layout: Layout, *, pairs: bool) -> Texts:
+def read_texts(path: Path, layout: Layout, *, pairs: bool | None) -> Texts:
     table = read_table(path)
     if table.rows and not table.names:
-        table = _single_column(table, layout) or separate_header(table, layout)
+        header = _find_header(table, layout)
+        table = _single_column(table, header) or (
+            squared(_below(header, table), header) if header else separate_header(table, layout)
+        )
     if not table.rows:
         raise InputError(f"{path} has no texts")
     positions = find_text_columns(table, layout)
     if pairs and len(positions) == 1:
         raise InputError(f"the model was trained on pairs: give --text-column and --pair-column for {path}")
-    if not pairs and len(positions) == 2:
+    if pairs is False and len(positions) == 2:
         raise InputError(f"the model was trained on single texts, but {path} has pairs: give --text-column alone")
-    return _texts_of(table, positions)
+    notices = list(table.notices)
+    if table.spans:
+        notices.append(f"quotes join several lines into one row at {table.places(list(table.spans))}")
+    if not table.names and not layout.text_column and len(table.rows[0].cells) > 1:
+        notices.append(
+            f"column {positions[0] + 1} was taken for the text. If each line is one text, add the header 'text'"
+        )
+    return _texts_of(replace(table, notices=tuple(notices)), positions)
 
 
 def typed_texts(texts: list[str] | None, pairs: list[str] | None) -> Texts:
@@ -49,24 +63,57 @@ def _texts_of(table: Table, positions: Sequence[int]) -> Texts:
     return Texts(table, tuple(map(table.column, positions)))
 
 
-def _single_column(table: Table, layout: Layout) -> Table | None:
+def _find_header(table: Table, layout: Layout) -> Row | None:
+    """With no labels to go by, the best sign is a cell that names the texts, and is no class like 'question'."""
+    for row in table.rows[:_SEARCHED_ROWS]:
+        for cell in row.cells:
+            if _names_texts(cell, layout) and sum(cell in other.cells for other in table.rows) == 1:
+                return row
+    return None
+
+
+def _below(header: Row, table: Table) -> Table:
+    titles = [row.number for row in table.rows if row.number < header.number]
+    skipped = [f"skipped {table.places(titles)}, above the header"] if titles else []
+    rows = [row for row in table.rows if row.number > header.number]
+    return replace(table, rows=rows, names=tuple(header.cells), notices=(*table.notices, *skipped))
+
+
+def _single_column(table: Table, header: Row | None) -> Table | None:
     """A list of texts. Its commas belong to the text, whatever they made of the rows."""
-    first = table.rows[0]
-    names = {clues.name_key(layout.text_column or "")}.union(*clues.TEXT_NAMES) - {""}
-    has_header = len(first.filled) == 1 and clues.name_key(first.filled[0]) in names
-    width, count = Counter(len(row.filled) for row in table.rows).most_common(1)[0]
-    is_table = any(
-        sum(clues.name_key(cell) in clues.KNOWN_NAMES | names for cell in row.cells) for row in table.rows[:3]
-    )
-    is_prose = table.path.suffix.lower() == ".txt" and table.separator is not None and not (is_table and width > 1)
-    if is_prose and not (table.separator == "\t" and width > 1):
-        rows = [make_row(number, [line]) for number, line in enumerate(table.lines, 1) if line.strip()]
-    elif width == 1 and count == len(table.rows) and table.separator is None:
+    widths = Counter(len(row.filled) for row in table.rows)
+    if table.separator is None:
+        if max(widths) > 1:
+            return None
         rows = [make_row(row.number, row.filled) for row in table.rows]
-    elif table.separator and (has_header or (width == 1 and not is_table)):
-        rows = [
-            row if len(row.cells) == 1 else make_row(row.number, [table.lines[row.number - 1]]) for row in table.rows
-        ]
+    elif header and len(header.cells) > 1:
+        return None
+    elif table.path.suffix.lower() == ".txt" and not (table.separator == "\t" and 1 not in widths):
+        rows = [make_row(number, [line]) for number, line in enumerate(table.lines, 1) if line.strip()]
+        table = replace(table, spans={}, notices=())
+    elif header or widths.most_common(1)[0][0] == 1:
+        rows = [row if row.extent == 1 else _as_written(table, row) for row in table.rows]
     else:
         return None
-    return replace(table, rows=rows[has_header:], names=(first.filled[0],) if has_header else ())
+
+    table = replace(table, rows=[Row(row.number, row.cells[:1]) for row in rows])
+    if header:
+        return _below(Row(header.number, header.filled), table)
+    if clues.is_short(rows[0].cells[0]):
+        doubt = f"{table.unit} {rows[0].number} was read as a text. If it is a header, give --text-column"
+        return replace(table, notices=(*table.notices, doubt))
+    return table
+
+
+def _names_texts(cell: str, layout: Layout) -> bool:
+    """A known name, or a made-up one such as review_text. Two words with a space could be a text."""
+    key = clues.name_key(cell)
+    if key and key in (clues.name_key(layout.text_column or ""), clues.name_key(layout.pair_column or "")):
+        return True
+    words = set(key.split()) if " " not in cell else {key}
+    return key in _PAIR_NAMES or not words.isdisjoint(_TEXT_NAMES)
+
+
+def _as_written(table: Table, row: Row) -> Row:
+    start = row.number - 1
+    return make_row(row.number, ["\n".join(table.lines[start : start + table.spans.get(row.number, 1)])])

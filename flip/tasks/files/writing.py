@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,6 +14,8 @@ Cells = Sequence[str | float]
 
 _SUFFIXES = (".csv", ".tsv", ".xlsx", ".jsonl")
 _FORMULA_STARTS = tuple("=+-@\t\r\uff1d\uff0b\uff0d\uff20")  # some spreadsheets take the full-width signs too
+_LONGEST_CELL = 32_767
+_NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
 def check_target(path: Path) -> None:
@@ -32,14 +35,14 @@ def write_table(path: Path, names: Sequence[str], rows: Sequence[Cells]) -> None
                 _write_workbook(draft, [names, *rows])
             case ".jsonl":
                 lines = (json.dumps(dict(zip(names, row, strict=True)), ensure_ascii=False) + "\n" for row in rows)
-                draft.write_text("".join(lines), encoding="utf-8")
+                draft.write_text("".join(lines), encoding="utf-8", errors="backslashreplace")
             case suffix:
                 _write_delimited(draft, [names, *rows], "," if suffix == ".csv" else "\t")
 
 
 def _write_delimited(path: Path, rows: Sequence[Cells], separator: str) -> None:
     # The mark tells Excel that this is UTF-8. Quotes keep a text in one cell where semicolons separate.
-    with path.open("w", encoding="utf-8-sig", newline="") as file:
+    with path.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
         csv.writer(file, delimiter=separator, quoting=csv.QUOTE_NONNUMERIC).writerows(
             [_defused(cell) if isinstance(cell, str) else cell for cell in row] for row in rows
         )
@@ -51,14 +54,18 @@ def _defused(text: str) -> str:
 
 def _write_workbook(path: Path, rows: Sequence[Cells]) -> None:
     from openpyxl import Workbook
-    from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE
 
     workbook = Workbook()
     sheet = workbook.worksheets[0]
     for number, row in enumerate(rows, 1):
         for position, value in enumerate(row, 1):
             if isinstance(value, str):
-                sheet.cell(number, position, ILLEGAL_CHARACTERS_RE.sub(" ", value)).data_type = "s"
+                if len(value) > _LONGEST_CELL or _NOT_IN_XML.search(value):
+                    raise InputError(
+                        f"row {number} has a text that xlsx cannot hold, over {_LONGEST_CELL:,} characters or with a "
+                        "control code: write .csv or .jsonl"
+                    )
+                sheet.cell(number, position, value).data_type = "s"
             else:
                 sheet.cell(number, position, value)
     workbook.save(path)
