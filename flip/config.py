@@ -231,7 +231,7 @@ class RunConfig(BaseModel):
             adjacency=self.adjacency,
             noise=self.noise,
             bands=self.bands,
-            momentum=(self.momentum or 0.0) if is_sgd else 0.0,
+            momentum=(self.momentum or 0.0) if is_sgd and not self.reset_moments else 0.0,
             weight_scale=1 - (self.learning_rate or 0) * self.weight_decay if is_sgd else 1.0,
         )
 

@@ -1,0 +1,119 @@
+"""Every two options together either train under the guarantee that they name, or are refused before any work."""
+
+import random
+import shlex
+from itertools import combinations, product
+
+import numpy as np
+import pytest
+import typer
+from transformers import AutoTokenizer
+from typer.testing import CliRunner
+
+import flip
+from flip.analysis.report import build_report
+from flip.analysis.totals import Survey
+from flip.analysis.verify import mismatches
+from flip.cli.simulate import simulate
+from flip.runs import RunFolder
+from tests.models import small_decoder, small_model
+
+CHOICES = {
+    "accountant": ["pld", "rdp", "fsrdp"],
+    "sampler": ["poisson", "fixed", "cyclic", "epochs"],
+    "adjacency": ["add-remove", "replace-one", "zero-out"],
+    "noise": ["independent", "bsr", "bisr"],
+    "clipping": ["global", "per-layer"],
+    "learner": ["backprop", "forward"],
+    "train": ["full", "lora", "bias", "head"],
+    "head": ["classifier", "mean"],
+    "model": ["bert", "roberta", "distilbert", "gpt2", "llama"],
+}
+# Written from the manual, not from the code: sampler, and then its noises, accountants and adjacencies.
+COVERED = {
+    "poisson": (["independent"], ["pld", "rdp"], ["add-remove", "replace-one"]),
+    "fixed": (["independent"], ["pld", "rdp", "fsrdp"], ["add-remove", "replace-one"]),
+    "cyclic": (["bsr"], ["pld", "rdp"], ["add-remove"]),
+    "epochs": (["bsr", "bisr"], ["pld", "rdp"], ["add-remove", "replace-one", "zero-out"]),
+}
+SMALL = {"max_examples": 40, "max_eval_examples": 10, "max_length": 16, "clients": 2, "rounds": 2, "local_steps": 2}
+
+
+def is_accounted(case):
+    return (case["noise"], case["accountant"], case["adjacency"]) in product(*COVERED[case["sampler"]])
+
+
+def is_trainable(case):
+    return case["model"] not in ("gpt2", "llama") or (case["train"], case["head"]) == ("full", "classifier")
+
+
+def pairwise(wanted):
+    """Few cases that hold every pair of choices that any wanted case holds."""
+    cases = [dict(zip(CHOICES, values, strict=True)) for values in product(*CHOICES.values())]
+    cases = list(filter(wanted, cases))
+    random.Random(0).shuffle(cases)
+    pairs = [frozenset(combinations(case.items(), 2)) for case in cases[:1500]]
+    missing, chosen = set().union(*(combinations(case.items(), 2) for case in cases)), []
+    while missing:
+        best = max(range(len(pairs)), key=lambda index: len(pairs[index] & missing))
+        assert pairs[best] & missing
+        missing -= pairs[best]
+        chosen.append(pytest.param(cases[best], id="-".join(cases[best].values())))
+    return chosen
+
+
+@pytest.fixture(scope="module")
+def models(checkpoint, tmp_path_factory):
+    tokenizer, folders = AutoTokenizer.from_pretrained(checkpoint), {"bert": checkpoint}
+    for family in CHOICES["model"][1:]:
+        model = (small_decoder if family in ("gpt2", "llama") else small_model)(family).base_model
+        model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+        folders[family] = tmp_path_factory.mktemp(family)
+        model.save_pretrained(folders[family])
+        tokenizer.save_pretrained(folders[family])
+    return folders
+
+
+@pytest.fixture
+def config(models, tmp_path):
+    def build(case):
+        extras = {"bands": 2} if case["noise"] != "independent" else {}
+        extras |= {"repeats": 1} if case["learner"] == "forward" else {}
+        return flip.RunConfig(
+            **case | {"model": models[case["model"]]}, **SMALL, **extras, batch_size=5, epsilon=2, out=tmp_path / "run"
+        )
+
+    return build
+
+
+@pytest.mark.parametrize("case", pairwise(lambda case: is_accounted(case) and is_trainable(case)))
+def test_options_that_go_together_train_under_their_guarantee(case, config, tmp_path):
+    summary = flip.simulate(config(case))
+    assert (summary.status, [client.steps for client in summary.clients]) == ("completed", [4, 4])
+    assert 1.95 < summary.epsilon <= 2
+
+    run = RunFolder(summary.run).read()
+    for receipt in run.rounds[-1].releases:
+        assert all(getattr(receipt.plan.mechanism, name) == case[name] for name in list(CHOICES)[:4])
+    assert all(getattr(run.config, name) == case[name] for name in list(CHOICES)[:-1])
+    assert not mismatches(build_report(run, Survey.of([])))
+    (prediction,) = flip.predict(summary.run, ["a good film"])
+    assert np.isclose(sum(prediction.probabilities.values()), 1)
+
+
+@pytest.mark.parametrize("case", pairwise(lambda case: is_accounted(case) != is_trainable(case)))
+def test_the_others_are_refused_by_name_before_any_work(case, config, tmp_path):
+    blamed = "train|head" if is_accounted(case) else "accountant|sampler|adjacency"
+    with pytest.raises(flip.InputError, match=blamed):
+        flip.simulate(config(case))
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("case", pairwise(lambda case: is_accounted(case) and is_trainable(case))[:6])
+def test_flags_a_file_and_python_give_the_same_plan(case, config, tmp_path):
+    settings, app = config(case).replace(dry_run=True), typer.Typer()
+    app.command()(simulate)
+    (tmp_path / "run.toml").write_text(settings.to_toml())
+    for arguments in (shlex.split(settings.to_command())[2:], [str(tmp_path / "run.toml")]):
+        printed = CliRunner().invoke(app, [*arguments, "--json"]).stdout
+        assert flip.Summary.model_validate_json(printed) == flip.simulate(settings)
