@@ -29,6 +29,7 @@ typedef struct {
 typedef struct {
   FlipCipher cipher;
   float noise_std;  // 0 draws nothing
+  float grid;       // a power of two to which gradient + noise is rounded, or 0
   float gradient_scale;
   float weight_scale;
   float step_size;

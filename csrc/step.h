@@ -8,7 +8,9 @@ namespace flip {
 template <int kMoments>
 FLIP_INLINE void step(float* weights, float* gradient, float* first_moment, float* second_moment, int64_t i,
                       float standard_normal, const FlipUpdate& update) {
-  const float noisy = (gradient[i] + update.noise_std * standard_normal) * update.gradient_scale;
+  // Floats next to `shift` are one grid step apart, so adding it and taking it off again rounds to the grid.
+  const float shift = 0x1.8p23f * update.grid, sum = gradient[i] + update.noise_std * standard_normal;
+  const float noisy = (sum + shift - shift) * update.gradient_scale;
   float direction = noisy;
   if constexpr (kMoments >= 1) {
     direction = first_moment[i] = update.first_decay * first_moment[i] + update.first_gain * noisy;

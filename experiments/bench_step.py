@@ -28,7 +28,7 @@ from transformers import AutoTokenizer, BertConfig, BertForSequenceClassificatio
 
 sys.path.insert(0, str(Path(__file__).parents[1]))  # so that it runs from a checkout where flip is not installed
 
-from experiments.contenders import Step, flip_step, opacus_step, stock_step
+from experiments.contenders import FELL_BACK, Step, flip_step, opacus_step, stock_step
 from flip.engine.examples import Examples
 from flip.engine.recipe import Precision
 from flip.kernels import load_kernels
@@ -62,7 +62,7 @@ class Size:
 MODELS = {
     "2-layer": Size(2, 128, 15, {"short": (550, 4096), "long": (128, 1024)}),
     "bert-base": Size(12, 768, 7, {"short": (64, 2048), "long": (16, 256)}),
-    "gpt2": Size(12, 768, 3, {"long": (8, 16)}, long_length=(128, 1024)),
+    "gpt2": Size(12, 768, 3, {"long": (4, 16)}, long_length=(128, 1024)),
 }
 
 
@@ -166,6 +166,7 @@ def peaks_of(work: Workload, names: list[str], budgets: dict[str, int]) -> dict[
 
 def compare(work: Workload, names: list[str], repeats: int, clock: Clock = time.perf_counter) -> list[str]:
     """The table's rows. `names` begins with flip."""
+    FELL_BACK.clear()
     steps = {name: build(name, work) for name in names}
     budgets = {name: fastest_budget(steps[name], work, clock) for name in names if name.endswith("sorted")}
     turns = [
@@ -179,6 +180,8 @@ def compare(work: Workload, names: list[str], repeats: int, clock: Clock = time.
         seconds = statistics.median(turn[name] for turn in turns)
         ratios = [turn[name] / turn["flip"] for turn in turns]
         label = f"{name} ({budgets[name]} tokens)" if name in budgets else name
+        if FELL_BACK and name in ("flip", "flip, per-layer"):
+            label += " (FAILS the neighbour check: real runs use fp32)"
         rows.append(
             f"| {work} | {label} | {1000 * seconds:,.1f} | {len(work.batch.tokens) / seconds:,.0f} "
             f"| {statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f}) "

@@ -18,6 +18,8 @@ LEARNING_RATE = 1e-5
 CLIP_NORM = 1.0
 NOISE_MULTIPLIER = 1.0
 
+FELL_BACK: set[str] = set()  # model types whose private runs would not be allowed bf16 on this device
+
 # Takes one step on the batch. The peers take a budget of padded tokens for a micro-batch; None is no limit.
 Step = Callable[[int | None], None]
 
@@ -42,6 +44,9 @@ def flip_step(
         )
     adam = OptimizerSettings(name="adam", learning_rate=LEARNING_RATE, momentum=0.9, weight_decay=0)
     learner = BackpropLearner(model, device, clipping=clipping or "global", precision=precision)
+    if clipping and precision == "bf16" and not learner.clips_in_bfloat16(batch.labels.dtype):
+        FELL_BACK.add(model.config.model_type)
+        learner._may_clip_reduced = True  # to show what is lost; the table says that no run gets this speed
     trainer = Trainer(learner, batch, plan, adam, steps_taken=0)
     return lambda _budget: trainer.step()
 

@@ -108,9 +108,17 @@ struct TensorCoreTile {
   static __device__ __forceinline__ int row_of(int fragment) { return (warp() / 2 * kSpan + fragment / kSpan) * 16; }
   static __device__ __forceinline__ int column_of(int fragment) { return (warp() % 2 * kSpan + fragment % kSpan) * 16; }
 
+  // Always 64 deep at a time, so that an entry does not depend on the tile's side, which the other examples decide.
   template <Over kOver>
   __device__ __forceinline__ void add(const Stage<bfloat16, kSide, kOver>& left,
                                       const Stage<bfloat16, kSide, kOver>& right) {
+#pragma unroll
+    for (int first = 0; first < Stage<bfloat16, kSide, kOver>::kDepth; first += 64) add_64(left, right, first);
+  }
+
+  template <Over kOver>
+  __device__ __forceinline__ void add_64(const Stage<bfloat16, kSide, kOver>& left,
+                                         const Stage<bfloat16, kSide, kOver>& right, int first) {
     using Staged = Stage<bfloat16, kSide, kOver>;
     using LeftLayout = std::conditional_t<kOver == Over::kColumns, wmma::row_major, wmma::col_major>;
     using RightLayout = std::conditional_t<kOver == Over::kColumns, wmma::col_major, wmma::row_major>;
@@ -118,7 +126,7 @@ struct TensorCoreTile {
 #pragma unroll
     for (int i = 0; i < kFragments; ++i) wmma::fill_fragment(sums[i], 0.f);
 #pragma unroll
-    for (int depth = 0; depth < Staged::kDepth; depth += 16) {
+    for (int depth = first; depth < first + 64; depth += 16) {
       wmma::fragment<wmma::matrix_a, 16, 16, 16, bfloat16, LeftLayout> down[kSpan];
       wmma::fragment<wmma::matrix_b, 16, 16, 16, bfloat16, RightLayout> across[kSpan];
 #pragma unroll

@@ -3,12 +3,13 @@
 import gc
 import logging
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cached_property, partial
 from typing import Any, Protocol
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
 
 from flip.engine.allocator import keep_freed_memory
@@ -17,6 +18,7 @@ from flip.engine.encoder import PackedEncoder
 from flip.engine.examples import Examples
 from flip.engine.features import with_cached_features
 from flip.engine.losses import next_token_loss, summed_loss
+from flip.engine.neighbours import made_up_examples, norms_ignore_neighbours
 from flip.engine.packing import PackedBatch, Rows, micro_batches
 from flip.engine.parameters import FlatParameters
 from flip.engine.recipe import Clipping, Precision
@@ -26,7 +28,7 @@ from flip.engine.tape import Collector, Tape
 from flip.errors import InputError, RunError
 from flip.kernels import has_bfloat16, load_kernels
 from flip.kernels.interface import Kernels
-from flip.kernels.precision import full_precision
+from flip.kernels.precision import full_precision, rounding_by_row
 
 logger = logging.getLogger(__name__)
 
@@ -70,22 +72,58 @@ class BackpropLearner:
             raise InputError(f"precision is 'bf16', which {torch.cuda.get_device_name(device)} lacks: use fp32")
         self.encoder = StockModel(model, device) if is_stock(model.config) else PackedEncoder(model, device)
         self.parameters = self.encoder.parameters
-        self._reduced_dtype = torch.bfloat16 if precision == "bf16" else None
+        # A head alone has nothing to gain, and keeps its cached features.
+        self._reduced_dtype = torch.bfloat16 if precision == "bf16" and not self.encoder.trains_head_only else None
         self.kernels = kernels or load_kernels(device, self._reduced_dtype or self.parameters.values.dtype)
         self.token_budget = token_budget or (GPU_TOKEN_BUDGET if device.type == "cuda" else DEFAULT_TOKEN_BUDGET)
         self._clipping = clipping
+        self._config = model.config
+        self._may_clip_reduced: bool | None = None
         self._predicts_tokens = isinstance(self.encoder, StockModel) and self.encoder.predicts_tokens
         self._device = device
         keep_freed_memory()
 
     def prepare(self, examples: Examples) -> Examples:
-        if isinstance(self.encoder, StockModel):
+        # The last bits of cached features depend on the other examples, and bfloat16 would magnify that.
+        if isinstance(self.encoder, StockModel) or self._reduced_dtype:
             return examples
         with full_precision(self._device):
             return with_cached_features(self.encoder, examples, self.token_budget)
 
     def add_clipped_gradients(self, batch: Examples, *, clip_norm: float) -> None:
-        self._add_micro_batches(batch, partial(self._add_clipped, clip_norm=clip_norm))
+        with rounding_by_row(self._device) if self.clips_in_bfloat16(batch.labels.dtype) else nullcontext():
+            self._add_micro_batches(batch, partial(self._add_clipped, clip_norm=clip_norm))
+
+    def clips_in_bfloat16(self, label_type: DTypeLike) -> bool:
+        """Only if it was asked for, and on this device no example's gradient then depends on the others."""
+        if self._reduced_dtype and self._may_clip_reduced is None:
+            self._may_clip_reduced, passed = True, False
+            try:
+                with rounding_by_row(self._device):
+                    passed = norms_ignore_neighbours(
+                        self._squared_norms, made_up_examples(self._config, self.token_budget, label_type)
+                    )
+            finally:
+                self._may_clip_reduced = passed
+            if not passed:
+                logger.warning(
+                    "Private steps run in fp32, which is slower: in bf16 on %s, an example's gradient depends on the "
+                    "examples beside it, and that would weaken the guarantee",
+                    self._device,
+                )
+        return bool(self._may_clip_reduced)
+
+    def _squared_norms(self, examples: Examples) -> Tensor:
+        """Of examples that stand shortest first. Nothing is added to the gradient."""
+        found = []
+
+        def find(packed: PackedBatch) -> None:
+            whole = ClippedSum(packed.rows, self.kernels, clip_norm=1.0, dtype=self.parameters.values.dtype)
+            self._backpropagate(packed, whole)
+            found.append(whole.squared_norms)
+
+        self._add_micro_batches(examples, find)
+        return torch.cat(found)[-len(examples) :]  # any before them are from a try that ran out of memory
 
     def add_gradients(self, batch: Examples) -> None:
         self._add_micro_batches(batch, lambda packed: self._backpropagate(packed, PlainSum(self.kernels)))
@@ -108,7 +146,9 @@ class BackpropLearner:
             with full_precision(self._device):
                 for indices in micro_batches(batch, self.token_budget):
                     add(self._pack(batch.select(indices)))
-        except torch.OutOfMemoryError:
+        except (RuntimeError, MemoryError) as error:
+            if not _is_out_of_memory(error):
+                raise
             return False
         return True
 
@@ -126,8 +166,9 @@ class BackpropLearner:
             whole.accumulate()
 
     def _backpropagate(self, packed: PackedBatch, collector: Collector) -> None:
+        dtype = self._reduced_dtype if isinstance(collector, PlainSum) or self._may_clip_reduced else None
         with torch.enable_grad():
-            self._summed_loss(packed, Tape(collector, self._reduced_dtype)).backward()
+            self._summed_loss(packed, Tape(collector, dtype)).backward()
 
     def _summed_loss(self, packed: PackedBatch, tape: Tape) -> Tensor:
         logits = self.encoder(packed, tape)
@@ -148,6 +189,12 @@ class BackpropLearner:
         with torch.no_grad(), full_precision(self._device):
             logits = [self.encoder(self._pack(examples.select(group)), Tape()) for group in groups]
         return np.asarray(torch.cat(logits).cpu(), dtype=np.float32)[np.argsort(np.concatenate(groups))]
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    """cuBLAS and torch's CPU allocator have no error class of their own."""
+    named = any(words in str(error) for words in ("CUBLAS_STATUS_ALLOC_FAILED", "can't allocate memory"))
+    return named or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 class _Counting(Tape):

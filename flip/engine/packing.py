@@ -11,8 +11,7 @@ from torch import Tensor
 
 from flip.engine.examples import Examples, Indices, offsets_of
 
-# On a GPU attention takes a launch for each of at most this many groups, however many lengths there are.
-MOST_BUCKETS = 4
+SHORTEST_BUCKET = 16
 
 
 def micro_batches(examples: Examples, token_budget: int) -> Iterator[Indices]:
@@ -84,18 +83,27 @@ class Rows:
 
 
 class Buckets:
-    """Examples in groups of one length, for batched products: the runs, or on a GPU a few padded groups."""
+    """Examples in groups of one length, for batched products: the runs, or on a GPU the powers of two, with padding.
+
+    An example's padding and mask follow from its own length alone. Were it padded to another's, that example would
+    change how its attention rounds, and in bfloat16 such changes add up to a large part of the clip norm.
+    """
 
     def __init__(self, rows: Rows) -> None:
         self._rows = self._padded = rows
         self._places: Tensor | None = None  # of each row, among the padded ones
-        if rows.on_gpu and len(rows.runs) > MOST_BUCKETS:
-            self._padded = Rows(_padded_lengths(rows.lengths), rows.device)
-            shifts = np.repeat((self._padded.starts - rows.starts)[:-1], rows.lengths)
-            self._places = upload(np.arange(len(shifts)) + shifts, rows.device)
+        if rows.on_gpu:
+            lengths = np.maximum(2 ** np.ceil(np.log2(rows.lengths)).astype(np.int64), SHORTEST_BUCKET)
+            self._padded = Rows(lengths, rows.device)
+        if (shifts := (self._padded.starts - rows.starts))[-1]:
+            self._places = upload(np.arange(rows.starts[-1]) + np.repeat(shifts[:-1], rows.lengths), rows.device)
+
+    @property
+    def counts(self) -> list[int]:
+        return [count for count, _ in self._padded.runs]
 
     def split(self, matrix: Tensor) -> list[Tensor]:
-        """Examples x length x the rest of the shape, for each group."""
+        """Examples x length x the rest of the shape, for each group. Padding is zeros."""
         if self._places is not None:
             matrix = matrix.new_zeros(self._padded.starts[-1], *matrix.shape[1:]).index_copy_(0, self._places, matrix)
         return self._padded.split_runs(matrix)
@@ -107,21 +115,11 @@ class Buckets:
 
     @cached_property
     def masks(self) -> list[Tensor | None]:
-        """For each group, examples x 1 x 1 x length: true for a real row. None if there is no padding."""
-        if self._places is None:
+        """For each group on a GPU, examples x 1 x 1 x length: true for a real row."""
+        if not self._rows.on_gpu:
             return [None] * len(self._rows.runs)
-        real = torch.ones_like(self._places, dtype=torch.bool)
+        real = torch.ones(self._rows.starts[-1], dtype=torch.bool, device=self._rows.device)
         return [group[:, None, None] for group in self.split(real)]
-
-
-def _padded_lengths(lengths: Indices) -> Indices:
-    """From the longest down, a group takes the examples over half its length. The last takes all that are left."""
-    padded, left = lengths.copy(), len(lengths)
-    for _ in range(MOST_BUCKETS):
-        if left:
-            padded[:left] = longest = lengths[left - 1]
-            left = int(np.searchsorted(lengths, longest / 2, side="right"))
-    return padded
 
 
 class PackedBatch:

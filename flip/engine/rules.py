@@ -20,7 +20,7 @@ from flip.kernels.twin import widened
 # A norm that is too low would break the sensitivity bound. Where rows cancel, the Gram form's squared norm was
 # measured up to 2.2 rounding units of its ceiling too low, so this many are added.
 GRAM_ROUNDING = 4
-# Tensor cores round towards zero: by at most 4 units in each of the 8 steps of a stage, in both Gram matrices.
+# Tensor cores round towards zero: this allows 8 units in each of the 4 steps of a piece, in both Gram matrices.
 TENSOR_CORE_ROUNDING = 64
 # Rows are scaled before they are summed, so the sum's error follows their size, however much they cancel.
 SUM_ROUNDING = 4

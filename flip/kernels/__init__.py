@@ -1,6 +1,7 @@
 """The kernels of the private step: native code from csrc/, or its twin in plain PyTorch."""
 
 import logging
+import os
 from functools import cache
 
 import torch
@@ -27,6 +28,8 @@ def load_kernels(device: torch.device, dtype: torch.dtype, /) -> Kernels:
 
 def build_kernels(device: torch.device, dtype: torch.dtype) -> NativeKernels:
     """Not yet checked."""
+    if os.environ.get("FLIP_KERNELS") == "torch":
+        raise BuildError("FLIP_KERNELS is 'torch'")
     if device.type == "cpu" and dtype in NativeKernels.matrix_types:
         return NativeKernels(build_cpu_library())
     if device.type == "cuda" and dtype in CudaKernels.matrix_types:
@@ -46,6 +49,8 @@ def without_failures(kernels: NativeKernels, checks: list[Check]) -> Kernels:
     failures = {check.kernel: check.failure for check in checks if check.failure}
     # add_product is torch's own, and passes even where the library cannot start.
     if all(check.kernel in failures for check in checks if check.kernel != "add_product"):
+        # Perhaps its compiler was too new for the driver. The next run builds it again, with the compiler it finds.
+        kernels.library.unlink(missing_ok=True)
         return _twins(f"no native one passed its check on {kernels.device}: {next(iter(failures.values()))}")
     for name, failure in failures.items():
         logger.warning(

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from flip.errors import RunError
 from flip.kernels.interface import Kernels, Margins, Noise, Update
 from flip.kernels.native import NativeKernels
 from flip.kernels.precision import full_precision
@@ -43,6 +44,9 @@ def _update(kernels: Kernels, sample: Sample) -> Sequence[Tensor]:
         vectors = [sample.values.abs() for _ in range(2 + moments)]
         kernels.update(vectors[0], vectors[1], vectors[2:], update, noise)
         results += vectors
+    # With no draw, as a last bit of noise may differ and tip a value over to the next step.
+    results.append(sample.values.clone())
+    kernels.update(results[-1], sample.values.clone(), [], update, Noise(std=0, key=bytes(32), grid=0.25))
     return results
 
 
@@ -136,9 +140,24 @@ def _check(kernels: Kernels, name: str, samples: list[Sample]) -> Check:
             pair for each in samples for pair in zip(trial(kernels, each), trial(TorchKernels(), each), strict=True)
         ]
         error = max(_error(*pair) for pair in pairs)
+    except torch.OutOfMemoryError:
+        raise  # no fault of the kernel's
     except RuntimeError as failure:
+        _check_device_survived(samples[0].inputs.device, name)
         return Check(name, dtype, math.inf, str(failure).partition("\n")[0])
     return Check(name, dtype, error, None if error <= TOLERANCE else f"it differs from its twin by {error:.1e}")
+
+
+def _check_device_survived(device: torch.device, name: str) -> None:
+    """After a bad address CUDA refuses all further work in the process, the twins' too."""
+    try:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+    except RuntimeError as error:
+        cause = str(error).partition("\n")[0]
+        raise RunError(
+            f"the kernel {name} faulted on {device} ({cause}): set FLIP_KERNELS=torch to do without"
+        ) from error
 
 
 def _error(actual: Tensor, expected: Tensor) -> float:

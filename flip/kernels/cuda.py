@@ -7,6 +7,7 @@ from torch import Tensor
 
 from flip.kernels.interface import Backend, Margins
 from flip.kernels.native import NativeKernels
+from flip.kernels.precision import bfloat16_sums
 
 
 class CudaKernels(NativeKernels):
@@ -69,11 +70,13 @@ class CudaKernels(NativeKernels):
     def add_product(self, total: Tensor, left: Tensor, right: Tensor) -> None:
         # Only cuBLAS multiplies bfloat16 into float32.
         if left.dtype == total.dtype or left.is_cpu:
-            super().add_product(total, left, right)
-        elif total.is_contiguous():
+            return super().add_product(total, left, right)
+        if not total.is_contiguous():
+            total, left, right = total.T, right, left
+        # This sum runs over all examples and is never rounded to bfloat16, so it may be split.
+        with bfloat16_sums(may_split=True):
             total.add_(torch.mm(left.T, right, out_dtype=total.dtype))
-        else:
-            total.T.add_(torch.mm(right.T, left, out_dtype=total.dtype))
+        return None
 
     def add_embedding_grads(
         self, table: Tensor, ids: Tensor, output_grads: Tensor, factors: Tensor, owners: Tensor, padding_id: int

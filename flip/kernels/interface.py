@@ -1,5 +1,6 @@
 """What every set of kernels offers. The rows of example i are offsets[i] to offsets[i + 1]."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
@@ -16,10 +17,22 @@ class Noise:
     std: float
     key: bytes = field(repr=False)
     nonce: bytes = bytes(12)
+    grid: float = 0.0  # gradient + noise is rounded to a multiple of this, even if `std` is 0; see `grid_for`
 
     def __post_init__(self) -> None:
         if (len(self.key), len(self.nonce)) != (32, 12):
             raise ValueError("ChaCha20 takes a 32-byte key and a 12-byte nonce")
+        if self.grid and math.frexp(self.grid)[0] != 0.5:
+            raise ValueError("the grid must be a power of two")
+
+
+def grid_for(noise_std: float) -> float:
+    """The grid for a noised sum that others will see: the power of two from 1/128 to 1/64 of the deviation.
+
+    Noise alone never takes some float32 values, so seeing one would show that a gradient was added, at any epsilon.
+    Noise takes every value of this grid. Rounding is post-processing, and adds at most 0.002% to the variance.
+    """
+    return math.ldexp(1, math.frexp(noise_std)[1] - 7) if noise_std else 0.0
 
 
 @dataclass(frozen=True, kw_only=True)

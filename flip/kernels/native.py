@@ -18,6 +18,7 @@ class _FlipUpdate(ctypes.Structure):
     _fields_ = (
         ("cipher", ctypes.c_uint8 * 44),
         ("noise_std", ctypes.c_float),
+        ("grid", ctypes.c_float),
         *((coefficient.name, ctypes.c_float) for coefficient in fields(Update)),
     )
 
@@ -44,7 +45,7 @@ class NativeKernels(TorchKernels):
         settings = _FlipUpdate(**asdict(update))
         if noise:
             settings.cipher[:] = noise.key + noise.nonce
-            settings.noise_std = noise.std
+            settings.noise_std, settings.grid = noise.std, noise.grid
         vectors = [self._vector(tensor, len(weights)) for tensor in (weights, gradient, *moments)]
         as_bytes = torch.frombuffer(bytearray(settings), dtype=torch.uint8)
         self._call("update", *vectors, *[None] * (2 - len(moments)), len(weights), as_bytes)

@@ -28,8 +28,11 @@ class TorchKernels:
         for start in range(0, len(weights), piece):
             part = slice(start, start + piece)
             direction = noisy = gradient[part]
-            if noise:
+            if noise and noise.std:
                 noisy.add_(standard_normals(noise, start, len(noisy), noisy.device), alpha=noise.std)
+            if noise and noise.grid:
+                shift = 1.5 / torch.finfo(noisy.dtype).eps * noise.grid  # as in csrc/step.h
+                noisy.add_(shift).sub_(shift)
             noisy.mul_(update.gradient_scale)
             if moments:
                 direction = moments[0][part].mul_(update.first_decay).add_(noisy, alpha=update.first_gain)

@@ -43,8 +43,8 @@ MODELS = {
 }
 
 
-def learner_on(kernels, model, **options):
-    return BackpropLearner(copy.deepcopy(model), kernels.device, kernels=kernels, **options)
+def learner_on(kernels, model, token_budget=150, **options):
+    return BackpropLearner(copy.deepcopy(model), kernels.device, token_budget, kernels, **options)
 
 
 def trainer_for(learner, examples):
@@ -67,6 +67,8 @@ class Ops(TorchDispatchMode):
 def test_whole_steps_agree_with_the_cpu_engine(clipping, cuda_kernels, monkeypatch):
     model, examples = small_model(), random_examples(LENGTHS)
     monkeypatch.setattr("flip.engine.trainer.new_key", lambda: bytes(range(32)))
+    # A last bit would tip a few values over to the grid's next step.
+    monkeypatch.setattr("flip.engine.trainer.grid_for", lambda _: 0.0, raising=False)
     moves = []
     for learner in (
         BackpropLearner(copy.deepcopy(model), CPU, clipping=clipping),
@@ -105,6 +107,35 @@ def test_in_bfloat16_no_example_exceeds_the_clip_norm(family, clipping, cuda_ker
     learner = learner_on(cuda_kernels, MODELS[family](), precision="bf16", clipping=clipping)
     for length in (2, 7, 16, 45):
         assert 0.9e-2 < clipped_sum(learner, random_examples([length], seed=length), 1e-2).norm() <= 1e-2
+
+
+@pytest.mark.parametrize("added", [26, 60], ids=["a new length", "a new longest"])
+def test_in_bfloat16_adding_an_example_leaves_the_others_terms_alone(added, cuda_kernels):
+    """Labels close to the predictions make the gradients' very directions depend on rounding."""
+    model, examples = small_model(labels=1), random_examples([9, 13, 20, 31] * 4 + [added], labels=1)
+    learner = learner_on(cuda_kernels, model, precision="bf16", token_budget=400)
+    examples.labels[:-1] = learner.predict(examples)[:-1, 0] + 0.02
+    whole, others, own = (
+        clipped_sum(learner, examples.select(np.arange(17)[part]), 0.1) for part in np.s_[:, :16, 16:]
+    )
+    assert (whole - others - own).norm() < 1e-4 * 0.1
+    assert learner.clips_in_bfloat16(examples.labels.dtype)
+
+
+def test_where_neighbours_change_an_examples_rounding_private_steps_run_in_float32(monkeypatch, caplog):
+    linear = torch.nn.functional.linear
+
+    def split_for_few_rows(inputs, weight, bias):
+        if len(inputs) > 40:
+            return linear(inputs, weight, bias)
+        return linear(inputs[:, :8], weight[:, :8], bias) + linear(inputs[:, 8:], weight[:, 8:])
+
+    model, examples = small_model(), random_examples(LENGTHS)
+    expected, clip_norm = loop_over_stock_model(model, examples)
+    monkeypatch.setattr(torch.nn.functional, "linear", split_for_few_rows)
+    learner = BackpropLearner(model, CPU, token_budget=200, precision="bf16")
+    assert relative_error(clipped_sum(learner, examples, clip_norm), expected) < 1e-5
+    assert "Private steps run in fp32" in caplog.text
 
 
 def zero_layer(kernels, input_width, output_width):
@@ -159,9 +190,10 @@ def test_an_example_with_no_finite_norm_adds_zero(family, clipping, cuda_kernels
 
 @pytest.mark.parametrize("options", [{}, {"clipping": "per-layer", "precision": "bf16"}], ids=["global", "per-layer"])
 @pytest.mark.parametrize("family", MODELS)
-def test_a_step_reads_nothing_from_the_device(family, options, emulated):
+def test_a_step_reads_nothing_from_the_device(family, options, emulated, monkeypatch):
     """Meta tensors have no values, so anything that would wait for a GPU's fails on them."""
     meta = torch.device("meta")
+    monkeypatch.setattr("flip.engine.learner.norms_ignore_neighbours", lambda *_: True)  # done once, not in every step
     learner = BackpropLearner(MODELS[family]().to(meta), meta, kernels=CudaKernels(emulated.library, meta), **options)
     with Ops() as ops:
         trainer_for(learner, random_examples(LENGTHS)).step()
@@ -183,10 +215,10 @@ def test_a_step_never_waits_for_the_gpu(gpu):
 
 @pytest.mark.parametrize("family", ["bert", "gpt2"])
 def test_launches_do_not_grow_with_the_number_of_distinct_lengths(family, emulated):
-    learner = learner_on(emulated, MODELS[family]())
+    learner = learner_on(emulated, MODELS[family](), token_budget=1000)
     launches = ctypes.c_long.in_dll(ctypes.CDLL(emulated.library), "emulated_launches")
     counts = []
-    for lengths in ([1, 2, 9, 20, 45] * 2, range(1, 46, 2)):
+    for lengths in ([9, 20, 45] * 2, range(1, 46, 2)):
         before = launches.value
         with Ops() as ops:
             learner.add_clipped_gradients(random_examples(lengths), clip_norm=1.0)

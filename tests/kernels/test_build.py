@@ -68,9 +68,15 @@ def test_every_kernel_compiles_with_no_spills(architecture, nvcc, tmp_path):
     assert not re.search(r"\s(atom|red)\.", assembly)
 
 
-def test_a_cuda_library_that_cannot_start_gives_way_to_the_twins(nvcc, pretend_card, caplog):
+def test_a_cuda_library_that_cannot_start_gives_way_to_the_twins(nvcc, pretend_card, empty_cache, caplog):
     assert load_kernels.__wrapped__(pretend_card, torch.float32).backend == "torch"
     assert re.search("slower PyTorch kernels.* no native one passed its check .* failed: .*(CUDA|driver)", caplog.text)
+    assert not any(empty_cache.iterdir())
+
+
+def test_the_twins_can_be_asked_for(monkeypatch):
+    monkeypatch.setenv("FLIP_KERNELS", "torch")
+    assert load_kernels.__wrapped__(torch.device("cpu"), torch.float32).backend == "torch"
 
 
 def test_without_nvcc_the_twins_run_and_say_so(pretend_card, empty_cache, monkeypatch, caplog):

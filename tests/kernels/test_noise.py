@@ -8,7 +8,7 @@ import torch
 
 from flip.kernels import twin
 from flip.kernels.build import build_cpu_library
-from flip.kernels.interface import Noise, Update
+from flip.kernels.interface import Noise, Update, grid_for
 from flip.kernels.native import NativeKernels
 
 # RFC 8439, section 2.3.2.
@@ -89,6 +89,44 @@ def test_the_update_follows_its_formula(any_kernels, moments):
     after = before.to(any_kernels.device)
     any_kernels.update(after[0], after[1], list(after[2:]), update, Noise(std=0.3, key=RFC_KEY, nonce=RFC_NONCE))
     torch.testing.assert_close(after.cpu(), expected.float())
+
+
+def noised(kernels, gradient, noise):
+    weights = torch.zeros_like(gradient, device=kernels.device)
+    kernels.update(
+        weights,
+        gradient.to(kernels.device, copy=True),
+        [],
+        Update(gradient_scale=1, weight_scale=1, step_size=-1),
+        noise,
+    )
+    return weights.cpu()
+
+
+def test_the_grid_leaves_no_value_that_noise_alone_cannot_take(any_kernels):
+    std, gradient = 79.63, torch.full([3000], 0.01)
+
+    def holes(values):
+        """How many are not std times any float32, rounded."""
+        nearest = (values.double() / torch.tensor(std).double()).float()
+        candidates = torch.stack([nearest, nearest.nextafter(nearest + 1), nearest.nextafter(nearest - 1)])
+        return int((candidates * std != values).all(0).sum())
+
+    raw = Noise(std=std, key=RFC_KEY)
+    assert holes(noised(any_kernels, 0 * gradient, raw)) == 0
+    assert holes(noised(any_kernels, gradient, raw)) > 100
+
+    grid = grid_for(std)
+    rounded = noised(any_kernels, gradient, Noise(std=std, key=RFC_KEY, grid=grid))
+    assert grid == 1
+    assert torch.equal(rounded, noised(any_kernels, gradient, raw).round())
+    alone = draw(twin.TorchKernels(), 200_000, key=bytes(32), std=std).round()
+    assert torch.isin(rounded[rounded.abs() < 3 * std], alone).all()
+
+
+def test_a_sum_that_already_has_its_noise_is_rounded_too(any_kernels):
+    values = torch.randn(1000)
+    assert torch.equal(noised(any_kernels, values, Noise(std=0, key=bytes(32), grid=0.125)), (8 * values).round() / 8)
 
 
 def test_a_key_never_shows_in_a_message():

@@ -1,0 +1,37 @@
+"""Checks that an example's gradient does not depend on the examples beside it.
+
+Sensitivity needs more than a bound on each term: adding one example must leave the others' terms as they were. But
+libraries choose kernels by a batch's shape, and kernels round differently. In float32 that moves a term by about a
+millionth. In bfloat16 each changed rounding tips others, and a batch's terms can move by as much as the clip norm.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+from torch import Tensor
+
+from flip.engine.examples import Examples
+
+# Of a squared norm. Roundings that differ in bfloat16 move one by 1e-4 or more.
+TOLERANCE = 2e-6
+_LONGEST = 512
+
+
+def made_up_examples(config: Any, tokens: int, label_type: DTypeLike) -> Examples:
+    """About that many tokens, at all lengths and shortest first. They are public, so what they decide is too."""
+    generator = np.random.default_rng(0)
+    longest = max(2, min(_LONGEST, config.max_position_embeddings - 2, tokens // 4))
+    lengths = np.geomspace(2, longest, max(4, int(tokens * np.log(longest) / longest))).round().astype(np.int64)
+    ids = [generator.integers(config.vocab_size, size=length).tolist() for length in lengths]
+    return Examples.from_lists(ids, [[0] * length for length in lengths], np.zeros(len(lengths), label_type))
+
+
+def norms_ignore_neighbours(squared_norms: Callable[[Examples], Tensor], examples: Examples) -> bool:
+    """The examples all together, against every third, every seventeenth, and the shortest and longest alone."""
+    together, numbers = squared_norms(examples), np.arange(len(examples))
+    return all(
+        squared_norms(examples.select(chosen)).allclose(together[chosen], rtol=TOLERANCE, atol=0)
+        for chosen in (numbers[::3], numbers[1::17], numbers[:1], numbers[-1:])
+    )
