@@ -49,7 +49,7 @@ def finish(config: flip.RunConfig, path: Path) -> None:
 def curves(out: Path, task: str, partition: str, arm: str, seeds: int) -> np.ndarray[Any, Any]:
     """Accuracy in percent, by seed and round."""
     folders = [RunFolder(folder_of(out, task, partition, arm, seed)) for seed in range(seeds)]
-    return 100 * np.array([[record.metrics["accuracy"] for record in each.read_rounds()] for each in folders])
+    return np.array([[100 * record.metrics["accuracy"] for record in each.read_rounds()] for each in folders])
 
 
 def write_results(out: Path, tasks: list[str], seeds: int) -> None:

@@ -148,8 +148,10 @@ class _PackedBlock:
 
 
 def _mean_of_tokens(hidden: Tensor, rows: Rows) -> Tensor:
-    sums = hidden.new_zeros(len(rows), hidden.shape[1]).index_add(0, rows.owners, hidden)
-    return sums / rows.offsets.diff()[:, None]
+    # A GPU adds the rows in no fixed order. In float64 that is too little to change a rounding to bfloat16.
+    wide = hidden.double() if hidden.dtype == torch.bfloat16 else hidden
+    sums = wide.new_zeros(len(rows), wide.shape[1]).index_add(0, rows.owners, wide)
+    return (sums / rows.offsets.diff()[:, None]).to(torch.promote_types(hidden.dtype, torch.float32))
 
 
 def _count_frozen_blocks(parts: Architecture) -> int:
