@@ -8,7 +8,7 @@ from flip.engine.sampling import draw_baseline_batch, draw_private_batch
 from flip.engine.settings import OptimizerSettings
 from flip.engine.stream import NoiseStream
 from flip.errors import RunError
-from flip.kernels.interface import Noise
+from flip.kernels.interface import Noise, grid_for
 from flip.mechanism import Banded, Plan, PrivacyPlan
 
 
@@ -59,7 +59,7 @@ class Trainer:
         self.steps_taken += 1
 
     def _sum_batch(self) -> Noise | None:
-        """Fill the gradient, and return the noise that the optimiser has yet to add to it."""
+        """Fill the gradient, and return what the optimiser has yet to do to it: independent noise, and rounding."""
         plan, stream, step = self._plan, self._stream, self.steps_taken
         if not isinstance(plan, PrivacyPlan):
             self._learner.add_gradients(self._examples.select(draw_baseline_batch(plan, step)))
@@ -68,6 +68,5 @@ class Trainer:
         self._learner.add_clipped_gradients(self._examples.select(batch), clip_norm=plan.clip_norm)
         if stream:
             stream.add_noise(step)
-            return None
         # A new key for every step: no counter to keep, so no crash or retry can repeat a draw.
-        return Noise(std=plan.noise_std, key=new_key())
+        return Noise(std=0 if stream else plan.noise_std, key=new_key(), grid=grid_for(plan.noise_std))

@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -128,6 +129,21 @@ def test_a_state_that_is_lost_stale_or_another_models_is_refused(noise, kernels)
     for size, steps_taken, state in [(10, 1, {}), (10, 1, torn), (10, 2, saved), (11, 1, saved), (10, 0, saved)]:
         with pytest.raises(RunError, match="noise stream"):
             NoiseStream(plan, torch.zeros(size), kernels, steps_taken=steps_taken, state=state)
+
+
+@pytest.mark.parametrize("noise", ["independent", "bsr", "bisr"])
+def test_every_noised_sum_lies_on_a_public_grid_that_noise_alone_fills(noise, kernels):
+    """Off the grid, a float that noise alone cannot give would show that a gradient was added."""
+    sampler, bands = ("poisson", 1) if noise == "independent" else ("epochs", 3)
+    learner = BackpropLearner(small_model(), CPU, kernels=kernels)
+    plan = banded_plan(noise, bands, sampler, batch_size=8, noise_multiplier=79.63)
+    trainer = Trainer(learner, EXAMPLES, plan, replace(PLAIN_SGD, learning_rate=8), steps_taken=0)
+    for _ in range(4):
+        learner.parameters.values.zero_()
+        trainer.step()
+        sums = learner.parameters.values
+        assert torch.equal(sums, sums.round())
+        assert torch.isin(torch.arange(-50, 50), sums).all()
 
 
 def test_a_stream_whose_step_failed_is_neither_continued_nor_saved(monkeypatch):
