@@ -10,6 +10,7 @@ import argparse
 import statistics
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -51,7 +52,7 @@ def digits() -> tuple[Examples, Examples]:
     pixels, labels = load_digits(return_X_y=True)
     rows = np.arange(len(labels))
     whole = Examples.from_lists(rows[:, None].tolist(), [[0]] * len(rows), labels)
-    whole = whole.with_features((pixels / 8 - 1).astype(np.float32))
+    whole = replace(whole, features=(pixels / 8 - 1).astype(np.float32))
     train, test = np.split(np.random.default_rng(0).permutation(rows), [PLAN.examples])
     return whole.select(train), whole.select(test)
 

@@ -11,7 +11,8 @@ from flip import wording
 from flip.accounting import calibrate, epsilon_spent
 from flip.accounting.error import NEARLY_AS_GOOD, relative_error
 from flip.config import RunConfig
-from flip.mechanism import BaselinePlan, Budget, Mechanism, NoiseName, Plan, PrivacyPlan, Schedule
+from flip.errors import InputError
+from flip.mechanism import Banded, BaselinePlan, Budget, Mechanism, NoiseName, Plan, PrivacyPlan, Schedule
 
 
 class Record(BaseModel):
@@ -52,20 +53,29 @@ class Correlation(Record):
     buffer_bytes: int
 
     @classmethod
-    def of(cls, plan: PrivacyPlan, budget: Budget, *, buffer_bytes: int) -> Self:
-        noise, bands, ratio = plan.mechanism.noise, plan.mechanism.bands, relative_error(plan, budget)
-        return cls(noise=noise, bands=bands, relative_error=ratio, buffer_bytes=buffer_bytes)
+    def of(cls, plan: PrivacyPlan, *, epsilon: float, delta: float, buffer_bytes: int = 0) -> Self | None:
+        """None for independent noise, and where that could not be accounted at this budget."""
+        if not isinstance(mechanism := plan.mechanism, Banded):
+            return None
+        try:
+            ratio = relative_error(plan, Budget(epsilon=epsilon, delta=delta))
+        except InputError:
+            return None
+        return cls(noise=mechanism.noise, bands=mechanism.bands, relative_error=ratio, buffer_bytes=buffer_bytes)
 
     @property
     def helps(self) -> bool:
         return self.relative_error * NEARLY_AS_GOOD < 1
 
-    def sentence(self) -> str:
+    def sentence(self, subject: str = "the largest client") -> str:
         kind = f"{self.noise.upper()} with {self.bands} band{'s' * (self.bands > 1)}"
         if self.buffer_bytes >= 1e6:
             kind += f" ({wording.size(self.buffer_bytes)} of buffers a client)"
         verdict = "" if self.helps else " Correlated noise would not help here."
-        return f"{kind} leaves {self.relative_error:.2f} times the expected error of independent noise.{verdict}"
+        return (
+            f"{kind} leaves {self.relative_error:.2f} times the expected error of independent noise, "
+            f"as worked out for SGD and {subject}.{verdict}"
+        )
 
 
 class Terms(Record):

@@ -47,9 +47,10 @@ def epsilon_by_round(config: RunConfig, client: int, examples: int) -> dict[int,
 
 def by_accountant(config: RunConfig, client: int, examples: int) -> Iterator[tuple[Accountant, PrivacyPlan | None]]:
     """Each accountant's plan for the same budget, with its own sampler; None where it cannot prove the budget."""
+    sampler = None if config.noise == "independent" else config.sampler
     for accountant in get_args(Accountant):
         try:
-            yield accountant, plan_of(config.replace(accountant=accountant, sampler=None), client, examples)
+            yield accountant, plan_of(config.replace(accountant=accountant, sampler=sampler), client, examples)
         except InputError:
             yield accountant, None
 

@@ -44,5 +44,5 @@ def training(recipe: Recipe) -> str:
     details = [f"rank {recipe.lora_rank}"] * (recipe.train == "lora")
     details += [f"top layers: {recipe.layers}"] * bool(recipe.layers)
     what = TRAINED[recipe.train] + (f" ({', '.join(details)})" if details else "")
-    how = "backpropagation" if recipe.learner == "backprop" else f"forward passes alone ({recipe.repeats} repeats)"
-    return f"Trained {what}, by {how}, in {recipe.precision}. The head is {_HEADS[recipe.head]}."
+    how = "backpropagation" if recipe.learner == "backprop" else f"forward passes ({recipe.repeats} repeats)"
+    return f"Trained {what}, in {recipe.precision}, by {how}. The head is {_HEADS[recipe.head]}."

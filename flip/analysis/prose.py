@@ -26,7 +26,7 @@ _HAZARDS = Table(
         ("Random source", "Batches and noise keys come from the operating system. No seed can replay them."),
         (
             "Floating point",
-            "Norms are rounded up. The noise is float32, with no defence against low-order-bit attacks.",
+            "Norms are rounded up. Noised sums are rounded to a public grid, but no proof covers float32 noise.",
         ),
         ("Side channels", "Losses, norms and batch sizes stay with the client. Running time is not protected."),
         ("Access control", "Whoever can read the data files, or this machine's memory, is not bound by epsilon."),
@@ -77,13 +77,14 @@ def sections(report: Report) -> list[Section]:
 
 def _overview(report: Report, rows: list[tuple[object, ...]]) -> Table:
     examples = sum(client.examples for client in report.clients)
+    clients = f"{len(report.clients)} client" + "s" * (len(report.clients) != 1)
     return Table(
         ("Question", "Answer"),
         [
             *rows,
             (
                 "What was trained?",
-                f"{report.model}, on {report.task}: {examples:,} examples at {len(report.clients)} clients",
+                f"{report.model}, on {report.task}: {examples:,} examples at {clients}",
             ),
             ("Which part, and how?", training(report.recipe)),
             (
@@ -243,7 +244,7 @@ def _mechanism(report: Report) -> Iterator[str]:
     if isinstance(mechanism, Banded):
         yield (
             f"Mechanism: correlated noise. {NOISES[mechanism.noise]} Bands: {mechanism.bands}, shaped for momentum "
-            f"{mechanism.momentum:g} and weights that a step scales by {mechanism.weight_scale!r}. Each step's fresh "
+            f"{mechanism.momentum:g} and a weight decay of {1 - mechanism.weight_scale:g} a step. Each step's fresh "
             "draw on the clipped sum has deviation noise multiplier times clip norm."
         )
         yield "Until the run ends a client's ledger holds what could take its latest noise off, and must stay secret."

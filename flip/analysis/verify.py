@@ -6,8 +6,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from flip.accounting import epsilon_spent
+from flip.analysis.audit.record import Audit, judge
 from flip.analysis.report import ClientFacts, Report, Risk, risk_of
 from flip.mechanism import PrivacyPlan
+from flip.terms import Correlation
 
 # Allows for another machine's arithmetic.
 RELATIVE_TOLERANCE = 1e-5
@@ -22,6 +24,10 @@ def mismatches(report: Report) -> list[str]:
         found += [f"client {client.client}: {problem}" for problem in _check_client(client, report, report.delta)]
     if not found and not _same_risk(report.risk, risk_of(report.clients)):
         found.append("the risk figures do not follow from the plans")
+    if not found and not _correlation_follows(report, report.delta):
+        found.append("the expected error of the correlated noise does not follow from the plans")
+    if not all(map(_verdict_follows, report.audits)):
+        found.append("an audit's verdict does not follow from its figures")
     return found
 
 
@@ -90,3 +96,19 @@ def _same_risk(stated: Risk | None, recomputed: Risk | None) -> bool:
         for risk in (stated, recomputed)
     )
     return len(one) == len(other) and np.allclose(one, other, rtol=RELATIVE_TOLERANCE)
+
+
+def _correlation_follows(report: Report, delta: float) -> bool:
+    stated, largest = report.correlation, min(report.clients, key=lambda client: (-client.examples, client.client))
+    if stated is None or largest.plan is None or largest.budget is None:
+        return stated is None
+    again = Correlation.of(largest.plan, epsilon=largest.budget, delta=delta)
+    if again is None or (again.noise, again.bands) != (stated.noise, stated.bands):
+        return False
+    return math.isclose(again.relative_error, stated.relative_error, rel_tol=2e-3)  # two four-digit calibrations
+
+
+def _verdict_follows(audit: Audit) -> bool:
+    return audit.verdict == judge(
+        claimed=audit.epsilon_claimed, lower=audit.epsilon_lower, ceiling=audit.epsilon_ceiling, checks=audit.checks
+    )

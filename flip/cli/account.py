@@ -2,7 +2,7 @@
 
 import logging
 import math
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -46,6 +46,7 @@ def account(
         from flip.accounting import advantage, delta_warning, epsilon_spent
         from flip.config import RunConfig
         from flip.mechanism import Schedule
+        from flip.terms import Correlation
 
         if (epsilon is None) == (noise_multiplier is None):
             raise InputError("give either --epsilon or --noise-multiplier, and flip finds the other")
@@ -59,21 +60,22 @@ def account(
         if warning := delta_warning(delta=config.delta, examples=examples):
             logger.warning(warning)
 
-        outcome.result = result = {
+        outcome.result = {
             "epsilon": spent,
             "delta": config.delta,
             "noise_multiplier": plan.noise_multiplier,
             "advantage": advantage(plan),
             **{name: getattr(mechanism, name) for name in ("accountant", "sampler", "adjacency", "noise", "bands")},
         }
-        verdict = _compare(plan, epsilon or spent, config.delta, result) if config.noise != "independent" else None
+        if correlation := Correlation.of(plan, epsilon=epsilon or spent, delta=config.delta):
+            outcome.result["relative_error"] = correlation.relative_error
         if not as_json:
             print(f"Noise multiplier  {plan.noise_multiplier!r}")
             print(f"Guarantee         {wording.guarantee(spent, config.delta, mechanism.adjacency)}")
             print(f"Accounting        {mechanism.accountant} accountant, {mechanism.sampler} sampler, {steps} steps")
             print(f"Advantage         {wording.rounded_up(advantage(plan))} at most, for a membership attacker")
-            if verdict:
-                print(f"Noise             {verdict}")
+            if correlation:
+                print(f"Noise             {correlation.sentence('these sizes')}")
 
 
 def _plan(config: "RunConfig", schedule: "Schedule", noise_multiplier: float | None) -> "PrivacyPlan":
@@ -89,15 +91,3 @@ def _plan(config: "RunConfig", schedule: "Schedule", noise_multiplier: float | N
     if noise_multiplier is None:
         return calibrate(budget=config.budget(1), mechanism=mechanism, schedule=schedule, clip_norm=config.clip_norm)
     return PrivacyPlan.of(schedule, mechanism, clip_norm=config.clip_norm, noise_multiplier=noise_multiplier)
-
-
-def _compare(plan: "PrivacyPlan", epsilon: float, delta: float, result: dict[str, Any]) -> str | None:
-    """Add the error against independent noise to the result, and put it in words."""
-    from flip.mechanism import Budget
-    from flip.terms import Correlation
-
-    if not epsilon:
-        return None
-    correlation = Correlation.of(plan, Budget(epsilon=epsilon, delta=delta), buffer_bytes=0)
-    result["relative_error"] = correlation.relative_error
-    return correlation.sentence()

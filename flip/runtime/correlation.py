@@ -47,7 +47,7 @@ def settle_noise(
     if device and buffers:
         check_buffers_fit(plan, weights=weights, device=device)
         _warn_of_disk(buffers * (len(sizes) + 1), state_home())  # one ledger stands twice while it is replaced
-    return config, Correlation.of(plan, budget, buffer_bytes=buffers)
+    return config, Correlation.of(plan, epsilon=budget.epsilon, delta=budget.delta, buffer_bytes=buffers)
 
 
 def _warn_of_disk(needed: int, folder: Path) -> None:

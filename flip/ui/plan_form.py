@@ -157,13 +157,17 @@ def _ask_training() -> dict[str, Any]:
         settings["layers"] = st.number_input("Top layers trained", min_value=1, placeholder="all", key="plan_layers")
     if train == "lora":
         settings["lora_rank"] = st.number_input("LoRA rank", min_value=1, key="plan_lora_rank")
-    settings["learner"] = _choose("Learner", "learner", get_args(LearnerName))
+    settings["learner"] = _choose("Learner", "learner", get_args(LearnerName), on_change=_suit_the_learner)
     st.caption(glossary.LEARNERS[settings["learner"]])
-    if settings["learner"] == "forward":
-        settings["repeats"] = st.number_input("Repeats", min_value=1, key="plan_repeats")
-    else:
-        settings["precision"] = _choose("Precision", "precision", get_args(Precision))
-    return _unless_default(**settings)
+    if settings["learner"] == "backprop":
+        return _unless_default(**settings, precision=_choose("Precision", "precision", get_args(Precision)))
+    repeats = st.number_input("Repeats", min_value=1, key="plan_repeats")
+    return _unless_default(**settings) | {"train": train, "repeats": repeats}  # this learner has another default train
+
+
+def _suit_the_learner() -> None:
+    if st.session_state["plan_learner"] == "forward":
+        st.session_state["plan_train"] = "head"
 
 
 def _ask_epsilon() -> float:

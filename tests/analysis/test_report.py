@@ -164,6 +164,15 @@ def test_a_release_may_be_missing_only_from_a_round_that_went_on_without_a_clien
     assert "<img" not in report(tmp_path / "saved.json", "--format", "html").stdout
 
 
+def test_an_audit_whose_verdict_hides_its_figures_does_not_verify(settings, tmp_path):
+    facts = json.loads(report(simulate(settings, rounds=1).path, "--json").stdout)
+    audit = {"epsilon_claimed": 3, "epsilon_lower": 4, "epsilon_ceiling": 5, "delta": 1e-6, "confidence": 0.95}
+    audit |= {"canaries": 9, "guesses": 9, "correct": 9, "checks": [], "subject": "", "version": "", "backend": "cpu"}
+    for verdict, status in [("violation", 0), ("no violation found", 1)]:
+        (tmp_path / "saved.json").write_text(json.dumps(facts | {"audits": [audit | {"verdict": verdict}]}))
+        report(tmp_path / "saved.json", "--verify", status=status)
+
+
 def test_runs_count_together_when_they_share_any_file(settings, tmp_path):
     north, south, west = files = [tmp_path / f"{name}.csv" for name in ("north", "south", "west")]
     for file in files:

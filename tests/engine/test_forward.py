@@ -95,7 +95,7 @@ def test_a_loss_with_no_slope_anywhere_is_learnt():
         return (logits.argmax(1) != labels).double()
 
     learner = ForwardLearner(adapted(train="head", head="mean"), CPU, repeats=64, loss=mistakes, smoothing=2.0)
-    examples = learner.prepare(random_examples([4] * 12)).with_features(3 * np.eye(12, 24, dtype=np.float32))
+    examples = replace(learner.prepare(random_examples([4] * 12)), features=3 * np.eye(12, 24, dtype=np.float32))
     assert (learner.predict(examples).argmax(1) != examples.labels).any()
     for _ in range(100):
         learner.add_gradients(examples)
@@ -115,7 +115,7 @@ def test_an_example_that_is_not_finite_adds_nothing_and_leaves_the_others_terms(
         learner = ForwardLearner(copy.deepcopy(model), CPU, loss=loss)
         features = np.eye(3, 24, dtype=np.float32)
         features[1] = feature
-        return summed(learner, replace(learner.prepare(EXAMPLES), labels=np.arange(3)).with_features(features), 1)
+        return summed(learner, replace(learner.prepare(EXAMPLES), labels=np.arange(3), features=features), 1)
 
     model = adapted(train="head", head="mean")
     without = sum_with(0, lambda logits, labels: example_losses(logits, labels) * (labels != 1))

@@ -97,6 +97,9 @@ def test_clients_that_sit_rounds_out_spend_less_and_the_report_holds_them_to_the
     for true, false in [('"bands": 4', '"bands": 2'), ('"bsr"', '"bisr"'), ('"momentum": 0.5', '"momentum": 0.0')]:
         (tmp_path / "forged.json").write_text(json.dumps(facts).replace(true, false))
         assert "its plan gives" in command("report", tmp_path / "forged.json", "--verify", status=1).stderr
+    facts["correlation"]["relative_error"] *= 0.9
+    (tmp_path / "forged.json").write_text(json.dumps(facts))
+    assert "expected error" in command("report", tmp_path / "forged.json", "--verify", status=1).stderr
 
 
 def planned(settings, **changes):
@@ -117,6 +120,11 @@ def test_a_dry_run_agrees_with_flip_account(settings):
 def test_a_plan_says_when_correlated_noise_would_not_help(settings):
     assert "would not help" in planned(settings, sampler="epochs", epsilon=0.5, batch_size=2).correlation.sentence()
     assert "would not help" not in planned(settings, sampler="epochs", epsilon=10, batch_size=5).correlation.sentence()
+
+
+def test_a_delta_that_independent_noise_cannot_reach_leaves_out_only_the_comparison(settings):
+    summary = planned(settings, noise="bisr", delta=1e-20)
+    assert (summary.correlation, summary.epsilon) == (None, pytest.approx(3, abs=0.01))
 
 
 def test_chosen_bands_fit_the_cap_and_the_smallest_client_and_given_ones_must_fit_memory(settings, monkeypatch):

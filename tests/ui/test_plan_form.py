@@ -19,7 +19,7 @@ def test_the_rarer_settings_reach_the_command_and_leave_it_with_the_answers_they
     page = open_page("plan", model=str(checkpoint), accountant="fsrdp", clients=1, rounds=1)
     assert not {"--noise", "--train", "--head", "--learner", "--clipping", "--precision"} & set(offered(page))
 
-    for name, answer in [("noise", "bisr"), ("train", "head"), ("learner", "forward")]:
+    for name, answer in [("noise", "bisr"), ("learner", "forward")]:
         page.radio(f"plan_{name}").set_value(answer)
     run(run(page).radio("plan_adjacency").set_value("zero-out"))
     assert page.radio("plan_accountant").options == ["PLD", "RDP"]
