@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from flip.engine.learner import BackpropLearner
+from flip.engine.recipe import Precision
 from flip.tasks.glue import load_glue
 from flip.tasks.models import Checkpoint
 from flip.tasks.task import Task
@@ -21,12 +22,14 @@ MODELS = [
     "distilbert/distilbert-base-uncased",
     "google-bert/bert-base-uncased",
     "FacebookAI/roberta-base",
+    "distilbert/distilgpt2",
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
 ]
 EXAMPLES = 6
 CLIP_NORM = 0.1
 
 
-def relative_error(name: str, task: Task) -> float:
+def relative_error(name: str, task: Task, precision: Precision) -> float:
     checkpoint = Checkpoint(name, max_length=128)
     model = checkpoint.classifier(task.label_names, seed=0)
     examples = checkpoint.tokenize(task.train.at_most(EXAMPLES, seed=0))
@@ -41,7 +44,7 @@ def relative_error(name: str, task: Task) -> float:
         gradient = torch.cat([each.flatten() for each in torch.autograd.grad(loss, list(stock.parameters()))])
         expected.add_(gradient, alpha=min(1, CLIP_NORM / (float(gradient.norm()) + 1e-6)))
 
-    learner = BackpropLearner(model, torch.device("cpu"))
+    learner = BackpropLearner(model, torch.device("cpu"), precision=precision)
     learner.add_clipped_gradients(examples, clip_norm=CLIP_NORM)
     actual = torch.cat([learner.parameters.slot(each).grad.flatten() for each in model.parameters()])
     return float((actual - expected).norm() / expected.norm())
@@ -50,9 +53,12 @@ def relative_error(name: str, task: Task) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("glue_dir", type=Path)
-    task = load_glue("qnli", parser.parse_args().glue_dir)
-    for name in MODELS:
-        print(f"| {name} | {relative_error(name, task):.1e} |", flush=True)
+    parser.add_argument("--models", nargs="+", default=MODELS)
+    parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
+    options = parser.parse_args()
+    task = load_glue("qnli", options.glue_dir)
+    for name in options.models:
+        print(f"| {name} | {relative_error(name, task, options.precision):.1e} |", flush=True)
 
 
 if __name__ == "__main__":

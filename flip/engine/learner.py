@@ -24,7 +24,7 @@ from flip.engine.parameters import FlatParameters
 from flip.engine.recipe import Clipping, Precision
 from flip.engine.rules import Linear
 from flip.engine.stock import StockModel, is_stock
-from flip.engine.tape import Collector, Tape
+from flip.engine.tape import Collector, FrugalTape, Tape
 from flip.errors import InputError, RunError
 from flip.kernels import has_bfloat16, load_kernels
 from flip.kernels.interface import Kernels
@@ -167,8 +167,9 @@ class BackpropLearner:
 
     def _backpropagate(self, packed: PackedBatch, collector: Collector) -> None:
         dtype = self._reduced_dtype if isinstance(collector, PlainSum) or self._may_clip_reduced else None
+        tape = FrugalTape if isinstance(collector, PerLayerSum) else Tape
         with torch.enable_grad():
-            self._summed_loss(packed, Tape(collector, dtype)).backward()
+            self._summed_loss(packed, tape(collector, dtype)).backward()
 
     def _summed_loss(self, packed: PackedBatch, tape: Tape) -> Tensor:
         logits = self.encoder(packed, tape)

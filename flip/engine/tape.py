@@ -87,6 +87,28 @@ def _uncentred_statistics(inputs: Tensor, stabiliser: float) -> list[Tensor]:
     return [torch.zeros_like(lengths), (lengths.square() / inputs.shape[1] + stabiliser).rsqrt()]
 
 
+class FrugalTape(Tape):
+    """Keeps no GELU's output for the layer that reads it, and computes it again from the input that autograd keeps.
+
+    That is a quarter of a BERT's activations. It lowers the peak only for a collector that holds nothing.
+    """
+
+    def watch(self, outputs: Tensor, rows: Rows, report: Callable[..., None], *kept: Tensor) -> Tensor:
+        node: Any = _whole(kept[0]).grad_fn if len(kept) == 1 else None
+        if node is None or node.name() != "GeluBackward0":
+            return super().watch(outputs, rows, report, *kept)
+        gelu = partial(functional.gelu, approximate=node._saved_approximate)
+        source = node._saved_self.view_as(kept[0])
+        return super().watch(outputs, rows, lambda output_grads, source: report(output_grads, gelu(source)), source)
+
+
+def _whole(tensor: Tensor) -> Tensor:
+    """The tensor of which this is only a reshaped view, or else itself."""
+    base = tensor._base
+    same = base is not None and base.numel() == tensor.numel() and base.is_contiguous() and tensor.is_contiguous()
+    return base if base is not None and same else tensor
+
+
 # Makes the backward pass reach layers whose inputs need no gradient, such as embeddings.
 _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
 

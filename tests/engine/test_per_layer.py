@@ -7,6 +7,8 @@ from collections import defaultdict
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from flip.engine.collectors import PerLayerSum
 from flip.engine.learner import BackpropLearner
@@ -91,3 +93,34 @@ def test_a_layer_that_has_no_share_of_the_clip_norm_is_refused(kernels):
     collector.bias(bias, rows, torch.ones(2, 3))
     with pytest.raises(ValueError, match="more layers"):
         collector.bias(bias, rows, torch.ones(2, 3))
+
+
+class PeakOfTensors(TorchDispatchMode):
+    """The most bytes that tensors made under it hold at one time."""
+
+    def __init__(self):
+        super().__init__()
+        self.sizes, self.peak = weakref.WeakKeyDictionary(), 0
+
+    def __torch_dispatch__(self, op, types, arguments=(), options=None):
+        results = op(*arguments, **options or {})
+        if not op.is_view and not op._schema.is_mutable:
+            for tensor in results if isinstance(results, tuple | list) else [results]:
+                if isinstance(tensor, torch.Tensor):
+                    self.sizes[tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
+            self.peak = max(self.peak, sum(self.sizes.values()))
+        return results
+
+
+@pytest.mark.parametrize("family", ["bert", "gpt2"])
+def test_it_needs_less_memory_than_global_clipping_at_length_128(family):
+    config = AutoConfig.for_model(
+        family, vocab_size=30, hidden_size=64, num_hidden_layers=6, num_attention_heads=2, intermediate_size=256
+    )
+    model, peaks = AutoModelForSequenceClassification.from_config(config), {}
+    for clipping in ("global", "per-layer"):
+        learner = BackpropLearner(copy.deepcopy(model), CPU, clipping=clipping)
+        with PeakOfTensors() as tensors:
+            learner.add_clipped_gradients(random_examples([128] * 2, labels=2), clip_norm=1.0)
+        peaks[clipping] = tensors.peak
+    assert peaks["per-layer"] < 0.9 * peaks["global"]
