@@ -1,0 +1,344 @@
+"""A site under a server that asks for whatever it likes."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from flwr.app import Message
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer
+from transformers import PreTrainedTokenizerFast
+
+from flip import wire
+from flip.clients.app import FAILURE, create_site_app
+from flip.clients.policy import Policy, allowed_models
+from flip.clients.refusal import Refusal
+from flip.clients.site import MOST_FAILURES, Site
+from flip.clients.site_data import SiteData
+from flip.clients.site_ledger import LedgerDamage, SiteLedger
+from flip.config import RunConfig
+from flip.engine.recipe import Recipe
+from flip.engine.trainer import Trainer
+from flip.errors import InputError
+from flip.mechanism import Budget
+from flip.runtime.local_grid import LocalGrid
+from flip.tasks.assembly import assemble
+from flip.tasks.demo import load_demo
+from flip.tasks.models import Checkpoint
+from flip.tasks.task import Split
+from flip.terms import Terms
+from flip.wire import Blueprint, RoundRequest
+from tests.models import CPU, PLAIN_SGD, flatten
+
+CONFIG = RunConfig(rounds=3, local_steps=2, batch_size=4, epsilon=2, accountant="rdp")
+LABELS = ("negative", "positive")
+MARKER = "zq-marker-7731"
+
+
+class Bench:
+    """One site's folder, and the means to restart it and to send it requests."""
+
+    def __init__(self, checkpoint, folder, weights):
+        self.checkpoint, self.weights = checkpoint, weights
+        self.ledger = SiteLedger(folder)
+        self.ledger.create()
+        self.data = SiteData(load_demo().train.select(np.arange(24)), LABELS)
+
+    def start(self, data=None, **policy):
+        usual = {"cap": Budget(epsilon=5, delta=1e-5), "model_folders": (self.checkpoint,), "device": CPU}
+        return Site(Policy(**usual | policy), data or self.data, self.ledger)
+
+    def request(self, run=1, round=1, *, optimizer=PLAIN_SGD, model=None, **settings):
+        blueprint = {
+            "model": self.checkpoint.name,
+            "on_hub": False,
+            "digest": Blueprint.digest_of(self.checkpoint),
+            "max_length": 32,
+            "label_names": LABELS,
+            "texts": 1,
+            "recipe": Recipe(),
+        }
+        return RoundRequest(
+            run_id=f"{run:032x}",
+            round=round,
+            terms=Terms.from_config(CONFIG.replace(**settings), 1),
+            optimizer=optimizer,
+            blueprint=Blueprint(**blueprint | (model or {})),
+        )
+
+    def train(self, site, *arguments, **settings):
+        return site.train(self.request(*arguments, **settings), self.weights)
+
+    def spent(self):
+        return self.ledger.read().epsilon_spent
+
+
+@pytest.fixture(scope="module")
+def weights(checkpoint):
+    assembly = assemble(Checkpoint(str(checkpoint), 32), LABELS, Recipe(), seed=0, device=CPU, token_budget=None)
+    return assembly.learner.parameters.snapshot()
+
+
+@pytest.fixture
+def bench(checkpoint, tmp_path, weights):
+    return Bench(checkpoint, tmp_path / "ledger", weights)
+
+
+def send(site, message_type, content):
+    grid = LocalGrid(create_site_app(site), 1)
+    return next(grid.send_and_receive([Message(content, 1, message_type)]))
+
+
+def other_rows():
+    return SiteData(load_demo().train.select(np.arange(1, 25)), LABELS)
+
+
+def test_whole_budgets_add_up_over_runs_restarts_and_files_until_the_cap(bench):
+    site = bench.start()
+    site.check(bench.request(1))
+    assert bench.spent() == 0
+    assert bench.train(site, 1).receipt.epsilon < 2 == bench.spent()
+    site.close(bench.request(1))
+    bench.start(other_rows()).reserve(bench.request(2))
+    site = bench.start()
+    for ask in (site.check, site.reserve, lambda request: site.train(request, bench.weights)):
+        with pytest.raises(Refusal, match="budget does not cover the run: epsilon 4 of 5 is spent"):
+            ask(bench.request(3))
+    site.reserve(bench.request(3, epsilon=1))
+    assert site.introduce().epsilon_left == 0
+    assert bench.ledger.read().facts()["delta_spent"] == 3e-6
+
+
+def test_delta_has_a_cap_of_its_own_which_decimals_fill_exactly(bench):
+    site = bench.start(cap=Budget(epsilon=0.9, delta=3e-6))
+    for run in (1, 2):
+        site.reserve(bench.request(run, epsilon=0.3))
+    with pytest.raises(Refusal, match=r"budget .* delta 2e-06 of 3e-06"):
+        site.reserve(bench.request(3, epsilon=0.3, delta=1.0001e-6))
+    site.reserve(bench.request(3, epsilon=0.3))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"no_privacy": True, "epsilon": None}, "without privacy"),
+        ({"adjacency": "replace-one"}, "under adjacency add-remove"),
+        ({"adjacency": "zero-out", "noise": "bsr", "accountant": "pld"}, "under adjacency add-remove"),
+        ({"batch_size": 25}, "client's 24 examples"),
+        ({"optimizer": replace(PLAIN_SGD, learning_rate=1e30)}, "optimiser"),
+        ({"optimizer": replace(PLAIN_SGD, momentum=1.0)}, "optimiser"),
+        ({"optimizer": replace(PLAIN_SGD, weight_decay=-1.0)}, "optimiser"),
+        ({"model": {"recipe": Recipe(head="mean", centre=(1e30,) * 32)}}, "centre is out of range"),
+        ({"model": {"recipe": Recipe(head="mean", centre=(0.0,))}}, "cannot load"),
+        ({"model": {"max_length": 10**6}}, "cannot load"),
+        ({"model": {"model": "elsewhere"}}, "no model folder"),
+        ({"model": {"model": "/etc", "on_hub": True}}, "not among those"),
+        ({"model": {"model": "../x", "on_hub": True}}, "not among those"),
+        ({"model": {"model": "~", "on_hub": True}}, "not among those"),
+        ({"model": {"digest": "0" * 64}}, "other weights"),
+        ({"model": {"label_names": ("positive", "neutral")}}, "labels that are not among"),
+        ({"model": {"label_names": ()}}, "classes"),
+        ({"model": {"texts": 2}}, "pairs"),
+    ],
+)
+def test_a_request_outside_the_policy_is_refused_at_no_charge_whatever_the_rows(bench, changes, message):
+    reasons = set()
+    for data in (None, other_rows()):
+        with pytest.raises(Refusal, match=message) as caught:
+            bench.train(bench.start(data), **changes)
+        reasons.add(str(caught.value))
+    assert len(reasons) == 1
+    assert str(bench.checkpoint.parent) not in reasons.pop()
+    assert not bench.ledger.read().runs
+
+
+@pytest.mark.parametrize(
+    ("path", "value", "message"),
+    [
+        ("terms.privacy.clip_norm", 1e-40, "clip_norm must be"),
+        ("terms.privacy.noise_multiplier", 0, "malformed"),
+        ("terms.privacy.seed", 1, "malformed"),
+        ("terms.privacy.budget.epsilon", -1, "malformed"),
+        ("terms.privacy.budget.epsilon", float("nan"), "malformed"),
+        ("optimizer.learning_rate", float("inf"), "malformed"),
+        ("blueprint.recipe.lora_rank", 10**6, "malformed"),
+        ("blueprint", None, "names no model"),
+        ("run_id", "../../account", "malformed"),
+        ("data", "/etc/passwd", "malformed"),
+    ],
+)
+def test_a_forged_request_is_refused(bench, path, value, message):
+    fields = inner = bench.request().model_dump(mode="json")
+    *parents, name = path.split(".")
+    for parent in parents:
+        inner = inner[parent]
+    inner[name] = value
+    content = wire.encode(bench.request(), wire.encode_tensors(bench.weights))
+    content["record"]["json"] = json.dumps(fields)
+    assert message in send(bench.start(), "train", content).error.reason
+    assert not bench.ledger.read().runs
+
+
+@pytest.mark.parametrize("spoil", [lambda t: t * torch.nan, lambda t: t.double(), lambda t: t[:1]])
+def test_weights_that_are_not_the_models_are_refused(bench, spoil):
+    name = max(bench.weights)
+    with pytest.raises(Refusal, match="the model that it was sent"):
+        bench.start().train(bench.request(), bench.weights | {name: spoil(bench.weights[name])})
+
+
+def test_a_hub_name_never_reads_a_local_folder_and_the_list_of_models_binds(bench, monkeypatch):
+    monkeypatch.chdir(bench.checkpoint.parent)
+    with pytest.raises(Refusal, match="cannot load"):
+        bench.train(bench.start(model_folders=()), model={"on_hub": True})
+    names, folders = allowed_models(f"owner/allowed, {bench.checkpoint.name}")
+    assert (names, folders) == (("owner/allowed",), (bench.checkpoint,))
+    with pytest.raises(Refusal, match="not among those"):
+        bench.train(bench.start(hub_models=names), model={"model": "owner/other", "on_hub": True})
+    with pytest.raises(InputError, match="neither a name on the hub"):
+        allowed_models("./missing")
+
+
+@pytest.mark.parametrize("key", ["auto_map", "_attn_implementation_internal", "quantization_config"])
+def test_a_model_that_names_code_is_refused(bench, tmp_path, key):
+    bench.checkpoint = shutil.copytree(bench.checkpoint, tmp_path / "model")
+    config = bench.checkpoint / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {key: "someone/code"}))
+    with pytest.raises(Refusal, match="asks for code"):
+        bench.train(bench.start())
+
+
+def test_a_run_without_privacy_needs_leave_and_then_no_epsilon_is_claimed(bench):
+    assert bench.train(bench.start(allow_no_privacy=True), no_privacy=True, epsilon=None).receipt.epsilon is None
+    assert bench.ledger.read().facts()["epsilon_spent"] is None
+    assert "NO PRIVACY" in bench.ledger.read().sentence()
+    with pytest.raises(Refusal, match="without privacy"):
+        bench.train(bench.start(), 1, 2, no_privacy=True, epsilon=None)
+
+
+def test_a_run_is_frozen_at_its_first_request_and_a_repeat_gets_the_stored_reply(bench):
+    first = bench.train(bench.start())
+    site = bench.start()
+    assert torch.equal(flatten(bench.train(site).update), flatten(first.update))
+    other_optimizer = replace(PLAIN_SGD, momentum=0.5)
+    for changes in ({"epsilon": 3}, {"rounds": 4}, {"optimizer": other_optimizer}, {"model": {"max_length": 16}}):
+        with pytest.raises(Refusal, match="settings differ"):
+            bench.train(site, 1, 2, **changes)
+    assert bench.train(site, 1, 3).receipt.steps == 4  # round 2 went on without it
+    assert bench.spent() == 2
+
+
+@pytest.mark.parametrize("reason", ["data has changed", "has finished"])
+def test_a_run_that_has_ended_never_starts_again_and_leaves_no_secrets(bench, reason):
+    bench.train(site := bench.start())
+    bench.start(other_rows()) if "data" in reason else site.close(bench.request())
+    assert [file.name for file in bench.ledger.folder.iterdir()] == ["account.json"]
+    with pytest.raises(Refusal, match=reason):
+        bench.train(bench.start())
+    assert bench.spent() == 2
+
+
+def test_the_owner_can_lower_the_cap_but_not_change_the_adjacency(bench):
+    bench.train(bench.start())
+    with pytest.raises(Refusal, match="budget"):
+        bench.train(bench.start(cap=Budget(epsilon=1, delta=1e-5)), 1, 2)
+    with pytest.raises(InputError, match="give --adjacency add-remove"):
+        bench.start(adjacency="replace-one")
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda file: file.unlink(),
+        lambda file: file.write_text(""),
+        lambda file: file.write_text("[]"),
+        lambda file: file.write_text(file.read_text()[:-20]),
+        lambda file: file.write_text(file.read_text().replace('"epsilon": 2.0', '"epsilon": 0.2')),
+    ],
+)
+def test_a_damaged_account_is_never_a_fresh_budget(bench, damage):
+    bench.train(site := bench.start())
+    damage(bench.ledger.folder / "account.json")
+    with pytest.raises(Refusal, match="already spent is unknown") as caught:
+        bench.train(site, 2)
+    assert str(bench.ledger.folder) not in str(caught.value)
+    with pytest.raises(LedgerDamage):
+        bench.start()
+
+
+def test_an_account_from_before_the_run_does_not_let_it_begin_again(bench):
+    site, account = bench.start(), bench.ledger.folder / "account.json"
+    before = account.read_bytes()
+    bench.train(site)
+    account.write_bytes(before)
+    with pytest.raises(Refusal, match="has lost this run"):
+        bench.train(site)
+
+
+@pytest.mark.parametrize("damage", ["file", "state", "value", "steps"])
+def test_a_noise_stream_that_is_lost_or_altered_is_never_begun_again(bench, damage):
+    banded = {"noise": "bsr", "bands": 2, "accountant": "pld"}
+    bench.train(site := bench.start(), **banded)
+    file = bench.ledger.run_file(bench.request().run_id)
+    whole, tensors = file.read_bytes(), {name: each.clone() for name, each in load_file(file).items()}
+    with safe_open(file, "pt") as opened:
+        metadata = opened.metadata()
+    state = [name for name in tensors if name.startswith("state/")]
+    if damage == "state":
+        tensors = {name: tensor for name, tensor in tensors.items() if name not in state}
+    elif damage == "value":
+        tensors[max(state, key=lambda name: tensors[name].numel())].zero_()
+    elif damage == "steps":
+        metadata["entry"] = metadata["entry"].replace('"steps":2,', '"steps":0,')
+    file.unlink() if damage == "file" else save_file(tensors, file, metadata)
+    with pytest.raises(Refusal, match="already spent is unknown"):
+        bench.train(site, 1, 2, **banded)
+    file.write_bytes(whole)
+    assert bench.train(bench.start(), 1, 2, **banded).receipt.steps == 4
+
+
+def test_a_failing_row_stays_in_the_sites_log_and_the_server_gets_few_tries(bench, monkeypatch, caplog):
+    def fail(_):
+        raise ValueError(f"cannot handle {MARKER}")
+
+    monkeypatch.setattr(Trainer, "step", fail)
+    site = bench.start()
+    reasons = [
+        send(site, "train", wire.encode(bench.request(), wire.encode_tensors(bench.weights))).error.reason
+        for _ in range(MOST_FAILURES + 1)
+    ]
+    assert reasons[:-1] == [FAILURE] * MOST_FAILURES
+    assert "until its owner restarts it" in reasons[-1]
+    assert MARKER in caplog.text
+
+
+def test_a_tokenizer_that_fails_on_one_word_does_not_reveal_that_a_row_has_it(bench, tmp_path, caplog):
+    """Without its unknown token, a word-piece tokenizer raises on any word outside its vocabulary."""
+    bench.checkpoint = shutil.copytree(bench.checkpoint, tmp_path / "model")
+    tokenizer = Tokenizer.from_file(str(bench.checkpoint / "tokenizer.json"))
+    tokenizer.model.unk_token = "absent"
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(bench.checkpoint)
+    texts = [*bench.data.split.columns[0][:-1], MARKER]
+    marked = SiteData(Split((texts,), bench.data.split.labels), LABELS)
+    with pytest.raises(Exception, match="UNK"):
+        Checkpoint(str(bench.checkpoint), 32).tokenize(marked.split)
+
+    without, with_marker = (bench.train(bench.start(data), run) for run, data in [(1, None), (2, marked)])
+    assert with_marker.receipt == without.receipt
+    assert "fails on 1 rows" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("own", "positions"), [(("Positive", "negative"), [1, 0]), (("positive",), [1]), (("0", "1"), [0, 1])]
+)
+def test_a_sites_labels_find_their_place_among_the_runs(bench, own, positions):
+    assert replace(bench.data, label_names=own).positions_in(LABELS) == positions
+
+
+def test_a_declared_size_is_checked(bench):
+    bench.data.check_size(24)
+    with pytest.raises(InputError, match="examples is 25, but the data has 24"):
+        bench.data.check_size(25)
