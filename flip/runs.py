@@ -27,6 +27,7 @@ FORMAT_VERSION = 1
 _LOCK = ".lock"
 _CONFIG = "config.json"
 _ENVIRONMENT = "environment.json"
+_ORIGIN = "origin.json"
 _STATUS = "status.json"
 _ROUNDS = "rounds.jsonl"
 _RELEASES = "releases.jsonl"
@@ -43,6 +44,13 @@ class RoundRecord(Record):
     metrics: dict[str, float]
     class_accuracy: dict[str, float] = Field(default_factory=dict)
     releases: tuple[Receipt, ...]
+
+
+class Origin(Record):
+    """What the checkpoint leaves out, and a resumed run must find as it was."""
+
+    centre: tuple[float, ...]
+    frozen_digest: str | None  # of the pretrained weights, if any of them are not trained
 
 
 @dataclass(frozen=True)
@@ -127,6 +135,15 @@ class RunFolder:
             return {}
         with self._reading(_ENVIRONMENT) as path:
             return dict(json.loads(path.read_bytes()).items())
+
+    def write_origin(self, origin: Origin) -> None:
+        self._write_json(_ORIGIN, origin.model_dump())
+
+    def read_origin(self) -> Origin | None:
+        if not (self.path / _ORIGIN).exists():
+            return None
+        with self._reading(_ORIGIN) as path:
+            return Origin.model_validate_json(path.read_bytes())
 
     def write_summary(self, summary: Summary) -> None:
         """It must count the releases added since the last one, which it replaces."""

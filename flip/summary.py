@@ -23,6 +23,9 @@ class ClientSummary(BaseModel):
     planned_steps: int
     noise_multiplier: float
     epsilon: NonNegativeFloat | None  # of those steps; None without privacy
+    unanswered: tuple[
+        int, ...
+    ] = ()  # rounds since a site's last receipt that it was sent; `steps` counts them as taken
 
     @classmethod
     def of(cls, receipt: Receipt, name: str | None = None) -> Self:
@@ -86,11 +89,15 @@ class Summary(BaseModel):
     def changed(self, **changes: object) -> Self:
         return self.model_copy(update=changes)
 
+    def confirmed_steps(self, client: ClientSummary) -> int:
+        return client.steps - len(client.unanswered) * (client.planned_steps // self.planned_rounds)
+
     def with_receipts(self, receipts: Iterable[Receipt]) -> Self:
         """Spending never goes down, and the terms shown beside an epsilon are those of its receipt."""
         clients, terms = list(self.clients), {}
         for receipt in receipts:
-            if receipt.steps >= (known := clients[receipt.client - 1]).steps:
+            known = clients[receipt.client - 1]
+            if receipt.steps >= self.confirmed_steps(known) + bool(known.unanswered):
                 clients[receipt.client - 1] = ClientSummary.of(receipt, known.name)
                 terms = {"delta": receipt.delta, **_analysis(receipt)}
         return self.changed(clients=tuple(clients), **terms)

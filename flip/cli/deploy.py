@@ -26,6 +26,7 @@ def register(app: typer.Typer) -> None:
     deploy.command(epilog="Example: flip deploy init fed --host flip.example.org --port 8443 --clients a,b")(init)
     deploy.command(epilog="Example: flip deploy add fed/server c")(add)
     deploy.command(epilog="Example: flip deploy revoke fed/server c")(revoke)
+    deploy.command(epilog="Example: flip deploy renew a new/a")(renew)
     deploy.command(epilog="Example: flip deploy status fed/server")(status)
     app.add_typer(deploy, name="deploy", epilog="Example: flip deploy init fed --host localhost --clients a,b")
     app.command(epilog="Example: flip server fed/server")(server)
@@ -72,6 +73,7 @@ def add(
         server.add_site(name, out := (out or server.path.resolve().parent / name).expanduser().absolute())
         outcome.result = {"sites": {name: str(out)}}
         _hand_over(name, out)
+        print("A site that has a folder already must keep its ledger: flip deploy renew OLD NEW")
 
 
 def revoke(folder: ServerPath, name: SiteName, as_json: options.Json = False) -> None:
@@ -82,6 +84,20 @@ def revoke(folder: ServerPath, name: SiteName, as_json: options.Json = False) ->
         ServerFolder.at(folder).revoke_site(name)
         outcome.result = {"revoked": name}
         print(f"The key of site {name} is revoked.")
+
+
+def renew(
+    folder: SitePath,
+    new: Annotated[Path, typer.Argument(help="The new folder from the server.", show_default=False)],
+    as_json: options.Json = False,
+) -> None:
+    """At a site: take a new folder's key, certificate and address, and keep the ledger."""
+    with reporting(as_json) as outcome:
+        from flip.runtime.deployment.folders import SiteFolder
+
+        (site := SiteFolder(folder)).renew_from(SiteFolder(new))
+        outcome.result = {"site": site.read().name}
+        print(f"{folder} has the new key and its old ledger. Delete {new}.")
 
 
 def status(folder: ServerPath, as_json: options.Json = False) -> None:
@@ -147,8 +163,8 @@ def client(
         if (data is None) == (task is None):
             raise InputError("a site needs its data: give --data FILE or, for a trial, --task, and not both")
         others = trial | {"shard": shard} if data else columns | {"labels": labels}
-        for name in [name for name, value in others.items() if value is not None]:
-            raise InputError(f"{name} does not go with --{'data' if data else 'task'}: leave it out")
+        if stray := [name for name, value in others.items() if value is not None]:
+            raise InputError(f"{stray[0]} does not go with --{'data' if data else 'task'}: leave it out")
 
         from flip.clients.policy import Policy, allowed_models
         from flip.clients.site_data import SiteData
@@ -174,16 +190,25 @@ def client(
             given = {name: value for name, value in trial.items() if value is not None}
             rows = SiteData.from_task(flip.RunConfig(**given, clients=count), number)
         rows.check_size(examples)
-        serve(site, policy, rows)
+        serve(site, policy, rows, data)
 
 
-def budget(folder: SitePath, as_json: options.Json = False) -> None:
+def budget(
+    folder: SitePath,
+    end: Annotated[
+        str | None, typer.Option(metavar="RUN_ID", help="End an abandoned run: frees its disk, not its budget.")
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
     """Show what a site has spent, run by run."""
     with reporting(as_json) as outcome:
         from flip.runtime.deployment.folders import SiteFolder
 
         site = SiteFolder(folder)
-        name, account = site.read().name, site.ledger.read()
+        name = site.read().name
+        if end:
+            site.end_run(end)
+        account = site.ledger.read()
         outcome.result = {"site": name, **account.facts()}
         if not as_json:
             print(f"Site {name}. {account.sentence()}")

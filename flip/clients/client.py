@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, Self
 
 from flip.clients.ledger import Entry, Ledger, Reservation
 from flip.clients.refusal import Refusal
@@ -18,11 +19,16 @@ class Client:
     """It keeps nothing in memory between rounds, so clients can share one learner."""
 
     number: int
-    examples: Examples
+    size: int
+    fingerprint: str  # of its data
+    examples: Callable[[], Examples]  # called only to train
     learner: Learner
     ledger: Ledger
-    fingerprint: str | None = None  # of its data; by default that of the examples
     on_step: Callable[[], None] = lambda: None  # for the client's own screen
+
+    @classmethod
+    def holding(cls, examples: Examples, **rest: Any) -> Self:
+        return cls(size=len(examples), fingerprint=examples.fingerprint(), examples=lambda: examples, **rest)
 
     def reserve(self, proposal: Proposal) -> Receipt:
         """Freeze the terms and the data for this run, and say how much of its budget is spent."""
@@ -47,18 +53,18 @@ class Client:
             return release
 
     def _reservation(self, entry: Entry, request: Proposal) -> Reservation:
-        reservation, fingerprint = entry.reservation, self.fingerprint or self.examples.fingerprint()
+        reservation = entry.reservation
         if reservation is None:
             reservation = Reservation(
                 run_id=request.run_id,
                 terms=request.terms,
-                plan=request.terms.plan(len(self.examples)),
-                data_fingerprint=fingerprint,
+                plan=request.terms.plan(self.size),
+                data_fingerprint=self.fingerprint,
             )
             self.ledger.reserve(reservation)
         if (request.run_id, request.terms) != (reservation.run_id, reservation.terms):
             raise Refusal("the settings differ from those for which it reserved its budget")
-        if fingerprint != reservation.data_fingerprint:
+        if self.fingerprint != reservation.data_fingerprint:
             raise Refusal("its data has changed since the run began")
         return reservation
 
@@ -72,7 +78,7 @@ class Client:
 
         self.learner.parameters.load(weights)
         trainer = Trainer(
-            self.learner, self.examples, plan, request.optimizer, steps_taken=taken, state=self.ledger.read_state()
+            self.learner, self.examples(), plan, request.optimizer, steps_taken=taken, state=self.ledger.read_state()
         )
         for _ in range(steps):
             trainer.step()

@@ -1,6 +1,5 @@
 """What a site's owner allows. Only a request and these settings decide a refusal here: no row is in reach."""
 
-import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,10 +17,10 @@ from flip.wire import Blueprint
 # Outside these the noise could underflow or overflow in float32.
 MIN_CLIP_NORM, MAX_CLIP_NORM = 1e-6, 1e12
 MAX_SETTING = 1e6  # of a learning rate, a weight decay or a coordinate of the centre
+# Repeats stretch a step, and its time says something of the secret batch.
+MAX_REPEATS_OF_HEAD, MAX_REPEATS = 1024, 32
 
 _HUB_NAME = re.compile(r"([A-Za-z0-9][\w.-]{0,95}/)?[A-Za-z0-9][\w.-]{0,95}", re.ASCII)
-# Keys of a config.json with which transformers fetches or selects code.
-_NAMES_CODE = re.compile(r"auto_map|custom_pipelines|quantization_config|kernel_config|_?(attn|experts)_implementation")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,18 +43,23 @@ class Policy:
             raise Refusal("the optimiser's learning rate, momentum or weight decay is out of range")
         if any(abs(value) > MAX_SETTING for value in blueprint.recipe.centre):
             raise Refusal("the head's centre is out of range")
+        recipe = blueprint.recipe
+        most = MAX_REPEATS_OF_HEAD if recipe.train == "head" else MAX_REPEATS
+        if recipe.learner == "forward" and recipe.repeats > most:
+            raise Refusal(f"it takes at most {most} repeats with train {recipe.train!r}")
         self._own_folder(blueprint)
+
+    def lists(self, blueprint: Blueprint) -> bool:
+        """Whether the owner chose this model, and not just the server."""
+        return bool(self._own_folder(blueprint)) or blueprint.model in (self.hub_models or ())
 
     def model_folder(self, blueprint: Blueprint) -> Path:
         """Downloads a hub model that is not in the cache."""
-        if (folder := self._own_folder(blueprint)) is None:
-            if Path(blueprint.model).exists():  # a name on the hub can read as a relative path too
-                raise InputError("a file or folder of that name is in the way: start flip client in another directory")
-            folder = hub.model_folder(blueprint.model, weights=True)
-        config = json.loads((folder / "config.json").read_bytes())
-        if any(value and _NAMES_CODE.match(key) for key, value in config.items()):
-            raise Refusal("the model's configuration asks for code of its own")
-        return folder
+        if folder := self._own_folder(blueprint):
+            return folder
+        if Path(blueprint.model).exists():  # a name on the hub can read as a relative path too
+            raise InputError("a file or folder of that name is in the way: start flip client in another directory")
+        return hub.model_folder(blueprint.model, weights=True)
 
     def _check_privacy(self, terms: Terms) -> None:
         privacy = terms.privacy

@@ -1,11 +1,12 @@
 """A deployed client. It trusts nothing that the server sends: policy first, then the ledger, and only then the data."""
 
 import gc
-import hashlib
 import logging
-from dataclasses import dataclass
+import shutil
+from collections.abc import Callable
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import Any
 
 from flip import wording
 from flip.clients.client import Client
@@ -14,41 +15,37 @@ from flip.clients.policy import Policy
 from flip.clients.refusal import Refusal
 from flip.clients.site_data import SiteData
 from flip.clients.site_ledger import Account, Charge, LedgerDamage, SiteLedger
+from flip.clients.site_model import SiteModel
 from flip.engine.examples import Examples
-from flip.engine.stream import check_buffers_fit
+from flip.engine.stream import buffer_bytes, check_buffers_fit
 from flip.errors import InputError
 from flip.mechanism import Budget
 from flip.terms import Privacy, Receipt
 from flip.wire import Blueprint, Introduction, Proposal, Release, RoundRequest, Weights, check_tensors
 
-if TYPE_CHECKING:
-    from flip.tasks.assembly import Assembly
-
-# Whether training fails could depend on the rows, and a failed round is free. So the server gets few tries.
-MOST_FAILURES = 3
+# Whether training fails could depend on the rows, and a failed round is free. So the server gets few tries: so many
+# errors until the site is restarted, and so many attempts in a row in one run, however they ended.
+MOST_FAILURES, MOST_ATTEMPTS = 3, 6
+MOST_OPEN_RUNS = 16  # each keeps a reply and its noise on disk
 
 logger = logging.getLogger(__name__)
 
 
-@dataclass
-class _Loaded:
-    blueprint: Blueprint
-    assembly: "Assembly"
-    examples: Examples | None = None
-
-
 class Site:
-    def __init__(self, policy: Policy, data: SiteData, ledger: SiteLedger) -> None:
+    def __init__(
+        self, policy: Policy, data: SiteData, ledger: SiteLedger, on_charge: Callable[[Account], None] = lambda _: None
+    ) -> None:
         self._policy = policy
         self._data = data
         self._ledger = ledger
-        self._loaded: _Loaded | None = None
+        self._on_charge = on_charge
+        self._model: SiteModel | None = None
         self._failures = 0
         account = ledger.read().with_policy(policy.cap, policy.adjacency)
         outdated = [run.run_id for run in account.runs if not run.ended and run.data != data.fingerprint]
         for run_id in outdated:
             logger.warning("The data has changed, which ends run %s. Its budget stays spent", run_id)
-        ledger.write(account.with_ended(outdated, "its data has changed since the run began"))
+        ledger.write(account.with_change(outdated, ended="its data has changed since the run began"))
 
     def introduce(self) -> Introduction:
         account = self._account()
@@ -69,17 +66,20 @@ class Site:
         return self._client(proposal, self._admit(proposal)).reserve(proposal)
 
     def train(self, request: RoundRequest, weights: Weights) -> Release:
-        loaded = self._admit(request)
-        if fault := check_tensors(weights, like=loaded.assembly.learner.parameters.named):
+        model = self._admit(request)
+        if fault := check_tensors(weights, like=model.learner.parameters.named):
             raise Refusal(f"the model that it was sent {fault}")
         logger.info("Run %s, round %d of %d", request.run_id, request.round, request.terms.rounds)
         try:
-            release = self._client(request, loaded).train(request, weights)
+            release = self._client(request, model).train(request, weights)
         except Refusal:
             raise
         except Exception:
             self._failures += 1
             raise
+        account = self._account()
+        if (charge := account.find(request.run_id)) and charge.round < request.round:  # a repeat proves nothing
+            self._ledger.write(account.with_change([request.run_id], round=request.round, attempts=0))
         epsilon = release.receipt.epsilon
         spent = "NO PRIVACY" if epsilon is None else f"epsilon {wording.rounded_up(epsilon)}"
         logger.info("Releasing round %d: %d steps so far, %s", request.round, release.receipt.steps, spent)
@@ -87,63 +87,85 @@ class Site:
 
     def close(self, proposal: Proposal) -> Introduction:
         """Frees the run's disk and memory, and none of its budget."""
-        self._ledger.write(self._account().with_ended([proposal.run_id], "the run has finished"))
+        self._ledger.write(self._account().with_change([proposal.run_id], ended="the run has finished"))
         self._unload()
         return self.introduce()
 
-    def _admit(self, proposal: Proposal) -> _Loaded:
-        """Every ground for a refusal. None of this reads a row."""
+    def _admit(self, proposal: Proposal) -> SiteModel:
+        """The grounds for refusing a run. None of this reads a row."""
         if self._failures >= MOST_FAILURES:
             raise Refusal("it has failed repeatedly, and takes no more requests until its owner restarts it")
         if (blueprint := proposal.blueprint) is None:
             raise Refusal("the request names no model")
         self._policy.check(proposal.terms, proposal.optimizer, blueprint)
-        self._data.positions_in(blueprint.label_names)
-        if blueprint.texts not in (None, len(self._data.split.columns)):
-            raise Refusal("one of the run and its data has pairs of texts, and the other single texts")
+        self._data.check_fit(blueprint)
         account = self._account()
         if charge := account.find(proposal.run_id):
             if charge.ended:
                 raise Refusal(charge.ended)
-            if charge.settings != _digest(proposal):
+            if _settings(Proposal.model_validate(charge.settings)) != _settings(proposal):
                 raise Refusal("the settings differ from those for which it reserved its budget")
             account.check_room(None)
             return self._load(blueprint)
         account.check_room(_budget(proposal))
+        if sum(not run.ended for run in account.runs) >= MOST_OPEN_RUNS:
+            raise Refusal(f"it has {MOST_OPEN_RUNS} unfinished runs: its owner must end some")
         try:
-            plan, loaded = proposal.terms.plan(len(self._data.split)), self._load(blueprint)
-            check_buffers_fit(plan, weights=len(loaded.assembly.learner.parameters.values), device=self._policy.device)
+            plan, model = proposal.terms.plan(len(self._data.split)), self._load(blueprint)
+            weights = model.learner.parameters.values
+            check_buffers_fit(plan, weights=len(weights), device=self._policy.device)
         except InputError as error:
             raise Refusal(str(error)) from None
-        return loaded
-
-    def _client(self, proposal: Proposal, loaded: _Loaded) -> Client:
-        account, ledger = self._account(), Ledger(self._ledger.run_file(proposal.run_id))
-        if not account.find(proposal.run_id):
-            if ledger.exists() and ledger.read().reservation:
-                raise Refusal("its ledger has lost this run, so the budget already spent is unknown")
-            ledger.create()  # first, so that a charged run whose file is missing has lost it
-            charge = Charge(
-                run_id=proposal.run_id,
-                reserved_at=datetime.now(UTC).replace(microsecond=0),
-                model=loaded.blueprint.model,
-                budget=_budget(proposal),
-                settings=_digest(proposal),
-                data=self._data.fingerprint,
+        # A reply, two moments and the noise; twice, while the file is replaced. A full disk would waste the charge.
+        needed = 2 * (3 * weights.nbytes + buffer_bytes(plan, weights=len(weights)))
+        if needed > shutil.disk_usage(self._ledger.folder).free:
+            raise Refusal(
+                f"its disk has no room for the run's {wording.size(needed)}: train fewer weights, or lower bands"
             )
-            self._ledger.write(account := account.with_charge(charge))
-            logger.info("Reserved run %s. %s", proposal.run_id, account.sentence())
-        if loaded.examples is None:
-            blueprint = loaded.blueprint
-            loaded.examples = self._data.examples_for(loaded.assembly, blueprint.label_names, blueprint.max_length)
+        return model
+
+    def _client(self, proposal: Proposal, model: SiteModel) -> Client:
         return Client(
             number=proposal.client,
-            examples=loaded.examples,
-            learner=loaded.assembly.learner,
-            ledger=ledger,
+            size=len(self._data.split),
             # Of the text: the server's tokenizer could make that of the tokens change for one chosen word.
             fingerprint=self._data.fingerprint,
+            examples=partial(self._open_rows, proposal.run_id, model),
+            learner=model.learner,
+            ledger=self._run_ledger(proposal, model.blueprint),
         )
+
+    def _run_ledger(self, proposal: Proposal, blueprint: Blueprint) -> Ledger:
+        """Charges the run, if this is its first request."""
+        account, ledger = self._account(), Ledger(self._ledger.run_file(proposal.run_id))
+        if charge := account.find(proposal.run_id):
+            last = ledger.read().last_receipt
+            if (last.round if last else 0) < charge.round:
+                raise Refusal("its ledger has lost a round of this run, so the budget already spent is unknown")
+            return ledger
+        if ledger.exists() and ledger.read().reservation:
+            raise Refusal("its ledger has lost this run, so the budget already spent is unknown")
+        ledger.create()  # first, so that a charged run whose file is missing has lost it
+        charge = Charge(
+            run_id=proposal.run_id,
+            reserved_at=datetime.now(UTC).replace(microsecond=0),
+            model=blueprint.model,
+            budget=_budget(proposal),
+            settings=_settings(proposal),
+            data=self._data.fingerprint,
+        )
+        self._ledger.write(account := account.with_charge(charge))
+        self._on_charge(account)
+        logger.info("Reserved run %s. %s", proposal.run_id, account.sentence())
+        return ledger
+
+    def _open_rows(self, run_id: str, model: SiteModel) -> Examples:
+        """The only way to the rows. The attempt is on disk first, as it may end in a crash."""
+        account = self._account()
+        if (charge := account.find(run_id)) is None or charge.attempts >= MOST_ATTEMPTS:
+            raise Refusal(f"it has begun {MOST_ATTEMPTS} rounds of this run in a row and finished none")
+        self._ledger.write(account.with_change([run_id], attempts=charge.attempts + 1))
+        return model.examples
 
     def _account(self) -> Account:
         try:
@@ -152,39 +174,21 @@ class Site:
             logger.error("%s", damage)
             raise Refusal("its ledger is missing or damaged, so the budget already spent is unknown") from None
 
-    def _load(self, blueprint: Blueprint) -> _Loaded:
-        if self._loaded is None or self._loaded.blueprint != blueprint:
+    def _load(self, blueprint: Blueprint) -> SiteModel:
+        if self._model is None or self._model.blueprint != blueprint:
             self._unload()
             try:
-                self._loaded = _Loaded(blueprint, self._assemble(blueprint))
+                self._model = SiteModel(blueprint, self._policy, self._data)
             except Refusal:
                 raise
             except Exception as error:  # its text may name a path on this machine
                 logger.error("Cannot load model %r: %s", blueprint.model, error)
                 raise Refusal(f"it cannot load model {blueprint.model!r} as asked: its own log says why") from None
-        return self._loaded
-
-    def _assemble(self, blueprint: Blueprint) -> "Assembly":
-        # transformers takes seconds to import, which a wrong setting should not wait for.
-        from flip.tasks.assembly import assemble
-        from flip.tasks.models import Checkpoint
-
-        policy = self._policy
-        folder = policy.model_folder(blueprint)
-        if Blueprint.digest_of(folder) != blueprint.digest:
-            raise Refusal(f"its copy of model {blueprint.model!r} has other weights than the server's")
-        return assemble(
-            Checkpoint(str(folder), blueprint.max_length),
-            blueprint.label_names,
-            blueprint.recipe,
-            seed=0,
-            device=policy.device,
-            token_budget=policy.token_budget,
-        )
+        return self._model
 
     def _unload(self) -> None:
-        if self._loaded:
-            self._loaded = None
+        if self._model:
+            self._model = None
             gc.collect()  # a model has cycles, and two may not fit on the device
 
 
@@ -193,7 +197,6 @@ def _budget(proposal: Proposal) -> Budget | None:
     return privacy.budget if isinstance(privacy, Privacy) else None
 
 
-def _digest(proposal: Proposal) -> str:
-    """Without defaults, so that a field added by a later flip does not end an open run."""
-    settings = proposal.model_dump_json(include=set(Proposal.model_fields), exclude_defaults=True)
-    return hashlib.sha256(settings.encode()).hexdigest()
+def _settings(proposal: Proposal) -> dict[str, Any]:
+    """Without what changes from round to round."""
+    return proposal.model_dump(mode="json", include=set(Proposal.model_fields))

@@ -40,8 +40,10 @@ class Charge(_Stored):
     reserved_at: datetime
     model: str
     budget: Budget | None  # None for a run without privacy
-    settings: str  # a digest of all that the server asked for
+    settings: dict[str, Any]  # all that the server asked for
     data: str  # a digest of the rows
+    round: int = 0  # the last that it released, which shows up a run file that was put back from a copy
+    attempts: int = 0  # at a round, since then
     ended: str | None = None  # why it takes no more requests
 
 
@@ -80,11 +82,10 @@ class Account(_Stored):
         self.check_room(charge.budget)
         return self.model_copy(update={"runs": (*self.runs, charge)})
 
-    def with_ended(self, run_ids: Iterable[str], reason: str) -> Self:
-        ending = set(run_ids)
-        runs = tuple(
-            run.model_copy(update={"ended": run.ended or reason}) if run.run_id in ending else run for run in self.runs
-        )
+    def with_change(self, run_ids: Iterable[str], **changes: object) -> Self:
+        """To these runs, unless they have ended."""
+        chosen = set(run_ids) - {run.run_id for run in self.runs if run.ended}
+        runs = tuple(run.model_copy(update=changes) if run.run_id in chosen else run for run in self.runs)
         return self.model_copy(update={"runs": runs})
 
     def with_policy(self, cap: Budget, adjacency: Adjacency) -> Self:

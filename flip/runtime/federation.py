@@ -6,8 +6,8 @@ from flip.clients.app import create_client_app
 from flip.clients.client import Client
 from flip.engine.examples import Examples
 from flip.runs import RunFolder
-from flip.runtime.control import Pace, RunControl
-from flip.runtime.estimate import estimate_seconds
+from flip.runtime.control import Pace, Progress, RunControl
+from flip.runtime.estimate import estimate_seconds, frozen_seconds
 from flip.runtime.local_grid import LocalGrid, run_server_app
 from flip.runtime.observer import Observer
 from flip.runtime.ray_engine import Workload, ray_grid
@@ -30,10 +30,14 @@ class Simulation:
         summary = server.begin(self._folder)
         train = server.checkpoint.tokenize(server.preview.task.train)
         if server.config.engine == "local":
-            pace = self._start(train, summary, workers=1)
-            return self._coordinate(self._local_grid(train, pace), summary, None)
+            shards = [train.select(shard) for shard in server.preview.shards]
+            start = self._announce(train, summary, workers=1)
+            for shard in shards:  # any frozen layers run now, so that their time is not taken for that of steps
+                server.model.learner.prepare(shard)
+                self._control.stop_if_asked()
+            return self._coordinate(self._local_grid(shards, Pace(start)), summary, None)
         with ray_grid(self._workload(train), server.config) as grid:
-            return self._coordinate(grid, summary, self._start(train, summary, workers=grid.workers))
+            return self._coordinate(grid, summary, Pace(self._announce(train, summary, workers=grid.workers)))
 
     def _coordinate(self, grid: LocalGrid, summary: Summary, pace: Pace | None) -> Summary:
         coordinator = self._server.coordinator(
@@ -48,7 +52,7 @@ class Simulation:
         run_server_app(coordinator, grid)
         return coordinator.summary
 
-    def _local_grid(self, train: Examples, pace: Pace) -> LocalGrid:
+    def _local_grid(self, shards: list[Examples], pace: Pace) -> LocalGrid:
         def stepped(client: int) -> None:
             pace.step()
             self._control.publish(pace.progress())
@@ -56,14 +60,14 @@ class Simulation:
             self._control.stop_if_asked()
 
         clients = {
-            number: Client(
+            number: Client.holding(
+                shard,
                 number=number,
-                examples=train.select(shard),
                 learner=self._server.model.learner,
                 ledger=self._control.ledger(number),
                 on_step=partial(stepped, number),
             )
-            for number, shard in enumerate(self._server.preview.shards, start=1)
+            for number, shard in enumerate(shards, start=1)
         }
         return LocalGrid(create_client_app(lambda context: clients[context.node_id]), len(clients))
 
@@ -80,7 +84,8 @@ class Simulation:
             control=self._control,
         )
 
-    def _start(self, train: Examples, summary: Summary, *, workers: int) -> Pace:
+    def _announce(self, train: Examples, summary: Summary, *, workers: int) -> Progress:
+        """Tells the whole time, and returns that of the steps."""
         server, start = self._server, self._server.progress(summary)
         evaluated = sum(len(examples.tokens) for examples in server.model.evaluation.values())
         seconds = estimate_seconds(
@@ -91,7 +96,7 @@ class Simulation:
             batch_size=summary.batch_size,
             evaluated_tokens=evaluated * (server.config.rounds - summary.rounds),
         )
-        pace = Pace(start.model_copy(update={"seconds_left": seconds}))
-        self._control.publish(pace.progress())
-        self._observer.starting(summary, pace.progress())
-        return pace
+        whole = start.model_copy(update={"seconds_left": seconds + frozen_seconds(server.model.learner, train)})
+        self._control.publish(whole)
+        self._observer.starting(summary, whole)
+        return start.model_copy(update={"seconds_left": seconds})

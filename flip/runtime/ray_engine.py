@@ -198,8 +198,6 @@ def _worker_app(reference: Any, device: str) -> ClientApp:
     def open_client(context: Context) -> Client:
         number = context.node_id
         examples = workload.train.select(workload.shards[number - 1])
-        return Client(
-            number=number, examples=examples, learner=assembly.learner, ledger=workload.control.ledger(number)
-        )
+        return Client.holding(examples, number=number, learner=assembly.learner, ledger=workload.control.ledger(number))
 
     return create_client_app(open_client)

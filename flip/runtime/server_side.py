@@ -2,10 +2,12 @@
 
 import platform
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from importlib.metadata import version
 from typing import Any
 
-from flip.runs import RunFolder
+from flip.errors import RunError
+from flip.runs import Origin, RunFolder
 from flip.runtime.control import Pace, Progress, RunControl
 from flip.runtime.observer import Observer
 from flip.runtime.preview import Preview
@@ -13,6 +15,7 @@ from flip.server.asking import Member
 from flip.server.coordinator import Coordinator, chosen_clients
 from flip.server.global_model import GlobalModel
 from flip.summary import Summary
+from flip.tasks import hub
 from flip.tasks.models import Checkpoint
 from flip.terms import Receipt, Terms
 from flip.wire import Blueprint, Proposal
@@ -23,7 +26,7 @@ _RECORDED_PACKAGES = ["flip-dp", "torch", "transformers", "flwr", "dp-accounting
 class ServerSide:
     """Making one checks all that is left to check, and writes nothing."""
 
-    def __init__(self, preview: Preview) -> None:
+    def __init__(self, preview: Preview, origin: Origin | None = None) -> None:
         self.preview = preview
         config = preview.config
         self.checkpoint = checkpoint = Checkpoint(preview.planned.model, config.max_length)
@@ -35,10 +38,18 @@ class ServerSide:
             device=preview.device,
             token_budget=config.token_budget,
         )
+        if origin and origin.centre:
+            self.model.use_centre(origin.centre)
+        if origin and origin.frozen_digest and origin.frozen_digest != self.digest:
+            raise RunError(f"model {checkpoint.reference!r} has other weights than when the run began: restore them")
         self._optimizer = optimizer = config.optimizer_settings(width=checkpoint.width)
         self.config = config.replace(
             model=checkpoint.reference, learning_rate=optimizer.learning_rate, momentum=optimizer.momentum
         )
+
+    @cached_property
+    def digest(self) -> str:
+        return Blueprint.digest_of(hub.model_folder(self.checkpoint.reference, weights=True))
 
     def proposals(self, run_id: str, blueprint: Blueprint | None = None) -> Callable[[int], Proposal]:
         def proposal(client: int) -> Proposal:
@@ -53,6 +64,9 @@ class ServerSide:
         summary = folder.current_summary(preview.unstarted(folder.path).changed(**first_time))
         summary = summary.changed(status="running", error=None, diverged=False, backend=preview.planned.backend)
         folder.write_summary(summary)
+        recipe = self.model.recipe
+        has_frozen = recipe.train != "full" or recipe.layers is not None
+        folder.write_origin(Origin(centre=recipe.centre, frozen_digest=self.digest if has_frozen else None))
         folder.write_environment(self._environment())
         return summary
 
@@ -82,6 +96,7 @@ class ServerSide:
                 pace.step(self._steps_a_round(receipt.client))
                 control.publish(pace.progress())
                 observer.advanced(pace.progress())
+                control.stop_if_asked()
 
         def waiting(absent: list[str]) -> None:
             control.stop_if_asked()
@@ -103,6 +118,7 @@ class ServerSide:
         return self.preview.planned.clients[client - 1].planned_steps // self.config.rounds
 
     def _environment(self) -> dict[str, Any]:
+        disabled = self.model.learner.kernels.disabled
         return {
             "versions": {
                 "python": platform.python_version(),
@@ -111,5 +127,6 @@ class ServerSide:
             "platform": platform.platform(),
             "device": str(self.preview.device),
             "backend": self.preview.planned.backend,
+            **({"disabled_kernels": ", ".join(disabled)} if disabled else {}),
             "model_revision": self.checkpoint.revision,
         }

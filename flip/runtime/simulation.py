@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from flip.config import RunConfig
 from flip.errors import InputError, RunError
 from flip.run_index import new_run_name, register
-from flip.runs import RunFolder
+from flip.runs import Origin, RunFolder
 from flip.runtime.control import RunControl, check_quorum
 from flip.runtime.observer import Observer
 from flip.runtime.preview import Preview, preview
@@ -72,7 +72,7 @@ def resume(
             from flip.runtime.deployment import submission
 
             return submission.resume(config, run_id, folder, observer)
-        return _finish(_assemble(_plan(config, observer)), control, folder, observer)
+        return _finish(_assemble(_plan(config, observer), folder.read_origin()), control, folder, observer)
 
 
 def _plan(config: RunConfig, observer: Observer) -> Preview:
@@ -84,11 +84,11 @@ def _plan(config: RunConfig, observer: Observer) -> Preview:
     return planned
 
 
-def _assemble(planned: Preview) -> "ServerSide":
+def _assemble(planned: Preview, origin: Origin | None = None) -> "ServerSide":
     # transformers takes seconds to import, which a dry run or a wrong setting should not wait for.
     from flip.runtime.server_side import ServerSide
 
-    return ServerSide(planned)
+    return ServerSide(planned, origin)
 
 
 def _finish(server: "ServerSide", control: RunControl, folder: RunFolder, observer: Observer) -> Summary:

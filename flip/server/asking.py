@@ -18,10 +18,6 @@ Faults = dict[int, RunError]  # by client
 _LOST = (ErrorCode.NODE_UNAVAILABLE, ErrorCode.MESSAGE_UNAVAILABLE, ErrorCode.REPLY_MESSAGE_UNAVAILABLE)
 
 
-class Absence(RunError):
-    """A client did not answer. It may have done what it was asked all the same."""
-
-
 @dataclass(frozen=True, kw_only=True)
 class Member:
     node: int
@@ -76,14 +72,14 @@ class Asker:
                 del reply  # before the next one is fetched
             connected = set(self.grid.get_node_ids())
             absent = {
-                client: Absence("it is not connected") for node, client in waiting.items() if node not in connected
+                client: RunError("it is not connected") for node, client in waiting.items() if node not in connected
             }
             elapsed = time.monotonic() - started
             dispensable = len(absent) == len(waiting) and len(absent) + len(faults) <= spare and elapsed >= self.grace
             if dispensable or not waiting:
                 return faults | absent
             if self.timeout is not None and elapsed > self.timeout:
-                late = Absence(f"no reply within {self.timeout:g} seconds")
+                late = RunError(f"no reply within {self.timeout:g} seconds")
                 return faults | {client: absent.get(client, late) for client in waiting.values()}
             self.on_wait([self.members[client].title for client in absent])
             time.sleep(min(1.0, 0.1 + (time.monotonic() - heard) / 10))

@@ -15,16 +15,11 @@ from flip.errors import Divergence, InputError, RunError
 from flip.mechanism import PrivacyPlan
 from flip.runs import RoundRecord, RunFolder
 from flip.server.aggregation import FederatedAverage
-from flip.server.asking import Absence, Asker, Faults, Member
+from flip.server.asking import Asker, Faults, Member
 from flip.server.global_model import GlobalModel
 from flip.summary import Skip, Summary
 from flip.terms import Privacy, Receipt
 from flip.wire import Proposal, RoundRequest, Weights
-
-UNSEEN_RELEASE = (
-    "A client that missed a round may have trained in it all the same. Epsilon here covers every update that went "
-    "into the model; that client's own ledger counts its whole budget"
-)
 
 
 def chosen_clients(config: RunConfig, round: int) -> list[int]:
@@ -102,7 +97,7 @@ class Coordinator:
         )
         asker.require_quorum(clients, faults)
         for receipt in receipts:
-            if receipt.steps < self.summary.clients[receipt.client - 1].steps:
+            if receipt.steps < self._confirmed_steps(receipt.client):
                 title = self.members[receipt.client].title
                 raise RunError(f"{title}: its ledger is older than the run, so it would spend its budget twice")
         self._released += receipts
@@ -113,12 +108,14 @@ class Coordinator:
         average, receipts = FederatedAverage(weights), {}
 
         def request(client: int) -> RecordDict:
+            if self.config.deployment:
+                self._presume_spent(client, round)
             return wire.encode(RoundRequest(**dict(self.proposal(client)), round=round), tensors)
 
         def accept(client: int, answer: RecordDict) -> None:
             receipt = self._receipt(client, answer)
             self._count(receipt)  # spent from this moment, whether or not the update is of use
-            if receipt.round != round or receipt.steps < self.summary.clients[client - 1].steps:
+            if receipt.round != round or receipt.steps < self._confirmed_steps(client):
                 raise RunError(f"its update is stale, from round {receipt.round}")
             average.add(wire.take_tensors(answer), examples=receipt.plan.examples)
             receipts[client] = receipt
@@ -145,12 +142,28 @@ class Coordinator:
             raise RunError("its receipt is not for the run's terms")
         return receipt
 
+    def _confirmed_steps(self, client: int) -> int:
+        return self.summary.confirmed_steps(self.summary.clients[client - 1])
+
+    def _presume_spent(self, client: int, round: int) -> None:
+        """Before a site is asked: it may release an update that this process never gets to count."""
+        self._settle()
+        clients, terms = list(self.summary.clients), self.proposal(client).terms
+        known = clients[client - 1]
+        a_round = terms.steps_a_round(known.examples)
+        if round in known.unanswered or known.steps >= round * a_round:
+            return
+        presumed = terms.receipt(terms.plan(known.examples), client=client, round=round, steps=known.steps + a_round)
+        changes = {"steps": presumed.steps, "epsilon": presumed.epsilon, "unanswered": (*known.unanswered, round)}
+        clients[client - 1] = known.model_copy(update=changes)
+        self._publish(clients=tuple(clients))
+
     def _count(self, receipt: Receipt) -> None:
         """A line for each release. status.json grows with the clients, so it waits unless its epsilon would be low."""
         self._released.append(receipt)
         self.folder.add_release(receipt)
         self.on_release(receipt)
-        if (receipt.epsilon or 0) > self._published_epsilon:
+        if self.config.deployment or (receipt.epsilon or 0) > self._published_epsilon:
             self._publish()
 
     def _note_skips(self, round: int, faults: Faults) -> None:
@@ -161,11 +174,8 @@ class Coordinator:
         ]
         for skip in skips:
             self.folder.log(skip.sentence())
-        warnings = self.summary.warnings
-        if any(isinstance(fault, Absence) for fault in faults.values()) and not self.config.no_privacy:
-            warnings = tuple(dict.fromkeys([*warnings, UNSEEN_RELEASE]))
         earlier = [skip for skip in self.summary.skipped if skip.round < round]
-        self._publish(skipped=(*earlier, *skips), warnings=warnings)
+        self._publish(skipped=(*earlier, *skips))
 
     def _publish(self, **changes: object) -> None:
         self._settle(**changes)

@@ -38,7 +38,7 @@ def offer(config: RunConfig, planned: Preview, folder_for: Callable[[RunConfig],
             st.warning(markdown_text(obstacle))
         st.caption("Each site trains on its own rows and sets its own noise, so the sizes above do not apply.")
         st.code(config.to_command(), language=None, wrap_lines=True)
-        if st.button("Launch on these sites", disabled=not any(site.connected for site in sites)):
+        if st.button("Launch on these sites", disabled=not (sites and all(site.connected for site in sites))):
             Launch(folder := folder_for(config)).start(config)
             st.session_state["chosen_run"] = str(folder)
             st.switch_page("views/run.py")
@@ -63,7 +63,9 @@ def for_sites(config: RunConfig, planned: Preview, server: Path, sites: int) -> 
 
 def _obstacle(config: RunConfig, client: int, site: "SiteStatus") -> str | None:
     if site.connected is False:
-        return f"Site {site.name} is not connected: the run would wait for it."
+        return f"Site {site.name} is not connected. flip submit can go on without it, with --sites or --quorum."
+    if site.heard and (config.batch_size or 0) > site.heard.said.examples:
+        return f"Site {site.name} has only {site.heard.said.examples:,} examples: lower the batch size."
     if site.heard is None or config.no_privacy:
         return None
     said, wanted = site.heard.said, config.budget(client)

@@ -29,7 +29,7 @@ def path(tmp_path):
 def client(path):
     Ledger(path).create()
     learner = BackpropLearner(small_model(), CPU)
-    return Client(number=1, examples=random_examples([5] * 20), learner=learner, ledger=Ledger(path))
+    return Client.holding(random_examples([5] * 20), number=1, learner=learner, ledger=Ledger(path))
 
 
 @pytest.fixture
@@ -86,8 +86,9 @@ def test_the_terms_are_frozen_at_the_first_request(client, weights, changes):
 
 def test_changed_data_is_refused(client, weights):
     client.train(request(1), weights)
+    other = random_examples([5] * 20, seed=1)
     with pytest.raises(Refusal, match="data has changed"):
-        replace(client, examples=random_examples([5] * 20, seed=1)).train(request(2), weights)
+        Client.holding(other, number=1, learner=client.learner, ledger=client.ledger).train(request(2), weights)
 
 
 @pytest.mark.parametrize("keep", [None, 0, 100, -1])

@@ -17,17 +17,21 @@ from flip import wire
 from flip.clients.app import FAILURE, create_site_app
 from flip.clients.policy import Policy, allowed_models
 from flip.clients.refusal import Refusal
-from flip.clients.site import MOST_FAILURES, Site
+from flip.clients.site import MOST_ATTEMPTS, MOST_FAILURES, Site
 from flip.clients.site_data import SiteData
-from flip.clients.site_ledger import LedgerDamage, SiteLedger
+from flip.clients.site_ledger import Account, LedgerDamage, SiteLedger
+from flip.clients.vetting import copy_vetted
+from flip.clients.witness import Witness
 from flip.config import RunConfig
 from flip.engine.recipe import Recipe
 from flip.engine.trainer import Trainer
 from flip.errors import InputError
 from flip.mechanism import Budget
 from flip.runtime.local_grid import LocalGrid
+from flip.runtime.preview import shards_of
 from flip.tasks.assembly import assemble
 from flip.tasks.demo import load_demo
+from flip.tasks.loading import load_task
 from flip.tasks.models import Checkpoint
 from flip.tasks.task import Split
 from flip.terms import Terms
@@ -134,6 +138,7 @@ def test_delta_has_a_cap_of_its_own_which_decimals_fill_exactly(bench):
         ({"optimizer": replace(PLAIN_SGD, weight_decay=-1.0)}, "optimiser"),
         ({"model": {"recipe": Recipe(head="mean", centre=(1e30,) * 32)}}, "centre is out of range"),
         ({"model": {"recipe": Recipe(head="mean", centre=(0.0,))}}, "cannot load"),
+        ({"model": {"recipe": Recipe(learner="forward", repeats=5000)}}, "repeats"),
         ({"model": {"max_length": 10**6}}, "cannot load"),
         ({"model": {"model": "elsewhere"}}, "no model folder"),
         ({"model": {"model": "/etc", "on_hub": True}}, "not among those"),
@@ -269,12 +274,17 @@ def test_a_damaged_account_is_never_a_fresh_budget(bench, damage):
         bench.start()
 
 
-def test_an_account_from_before_the_run_does_not_let_it_begin_again(bench):
-    site, account = bench.start(), bench.ledger.folder / "account.json"
-    before = account.read_bytes()
+@pytest.mark.parametrize(("restored", "message"), [("account", "has lost this run"), ("run", "has lost a round")])
+def test_a_file_from_before_a_round_does_not_let_it_be_spent_again(bench, restored, message):
+    site = bench.start()
+    file = bench.ledger.folder / "account.json"
+    if restored == "run":
+        site.reserve(bench.request())
+        file = bench.ledger.run_file(bench.request().run_id)
+    before = file.read_bytes()
     bench.train(site)
-    account.write_bytes(before)
-    with pytest.raises(Refusal, match="has lost this run"):
+    file.write_bytes(before)
+    with pytest.raises(Refusal, match=message):
         bench.train(site)
 
 
@@ -331,14 +341,85 @@ def test_a_tokenizer_that_fails_on_one_word_does_not_reveal_that_a_row_has_it(be
     assert "fails on 1 rows" in caplog.text
 
 
-@pytest.mark.parametrize(
-    ("own", "positions"), [(("Positive", "negative"), [1, 0]), (("positive",), [1]), (("0", "1"), [0, 1])]
-)
-def test_a_sites_labels_find_their_place_among_the_runs(bench, own, positions):
-    assert replace(bench.data, label_names=own).positions_in(LABELS) == positions
+@pytest.mark.parametrize(("own", "classes"), [(("Positive", "negative"), [1, 0]), (("0", "1"), [0, 1])])
+def test_a_sites_labels_find_their_place_among_the_runs(bench, own, classes):
+    expected = [classes[label] for label in bench.data.split.labels]
+    assert replace(bench.data, label_names=own).labels_among(LABELS).tolist() == expected
+
+
+def test_a_label_that_was_not_declared_never_decides_a_refusal(bench, caplog):
+    labels = np.append(bench.data.split.labels[:-1], 2)
+    data = SiteData(replace(bench.data.split, labels=labels), (*LABELS, "rare"), declared=False)
+    assert bench.train(bench.start(data)).receipt.steps == 2
+    assert "no class 'rare'" in caplog.text
+
+
+@pytest.mark.parametrize("where", ["tokenizer_config.json", "special_tokens_map.json", "tokenizer.json"])
+def test_a_tokenizer_cannot_take_its_vocabulary_from_a_file_on_the_site(bench, tmp_path, where):
+    """Whether the model then loaded would depend on what the file holds."""
+    bench.checkpoint = shutil.copytree(bench.checkpoint, tmp_path / "model")
+    tokenizer, private = json.loads((bench.checkpoint / "tokenizer.json").read_text()), tmp_path / "private.csv"
+    words, tokenizer["model"]["vocab"] = list(tokenizer["model"]["vocab"]), str(private)
+    (bench.checkpoint / "tokenizer.json").unlink()
+    pointing = tokenizer if where == "tokenizer.json" else {"tokenizer_class": "BertTokenizer", "vocab": str(private)}
+    (bench.checkpoint / where).write_text(json.dumps(pointing))
+    private.write_text("\n".join(words))  # a vocabulary that would fit
+    with pytest.raises(Refusal, match=r"cannot load|names a file"):
+        bench.start().check(bench.request())
+
+
+def test_only_a_model_that_the_owner_listed_may_rewrite_text(bench, tmp_path):
+    source = shutil.copytree(bench.checkpoint, tmp_path / "model")
+    tokenizer = json.loads((source / "tokenizer.json").read_text())
+    for name in ("plain", "listed", "unlisted"):
+        (tmp_path / name).mkdir()
+    copy_vetted(source, tmp_path / "plain", trusted=False)
+    growth = {"type": "Replace", "pattern": {"String": "word"}, "content": "word" * 10}
+    tokenizer["normalizer"] = {"type": "Sequence", "normalizers": [growth]}
+    (source / "tokenizer.json").write_text(json.dumps(tokenizer))
+    copy_vetted(source, tmp_path / "listed", trusted=True)
+    with pytest.raises(Refusal, match="must list it"):
+        copy_vetted(source, tmp_path / "unlisted", trusted=False)
+
+
+def test_crashes_are_counted_across_restarts_and_a_repeated_round_does_not_clear_them(bench, monkeypatch):
+    def crash(_):
+        raise KeyboardInterrupt
+
+    bench.train(bench.start())
+    monkeypatch.setattr(Trainer, "step", crash)
+    for _ in range(MOST_ATTEMPTS):
+        with pytest.raises(KeyboardInterrupt):
+            bench.train(site := bench.start(), 1, 2)
+        bench.train(site)
+    with pytest.raises(Refusal, match="finished none"):
+        bench.train(site, 1, 2)
+
+
+def test_a_new_folder_from_the_coordinator_is_not_a_new_budget(bench, tmp_path, own_state, caplog):
+    bench.train(bench.start())
+    Witness(b"a", tmp_path / "old", tmp_path / "rows.csv").check(bench.ledger.read())
+    with pytest.raises(LedgerDamage, match="flip deploy renew"):
+        Witness(b"a", tmp_path / "new", tmp_path / "rows.csv").check(Account())
+    Witness(b"renamed", tmp_path / "new", tmp_path / "rows.csv").check(Account())
+    assert "has also been trained on" in caplog.text
+
+
+def test_a_run_that_the_disk_has_no_room_for_is_not_charged(bench, monkeypatch):
+    usage = shutil.disk_usage(bench.ledger.folder)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=1000))
+    with pytest.raises(Refusal, match="disk has no room"):
+        bench.train(bench.start())
+    assert bench.spent() == 0
 
 
 def test_a_declared_size_is_checked(bench):
     bench.data.check_size(24)
     with pytest.raises(InputError, match="examples is 25, but the data has 24"):
         bench.data.check_size(25)
+
+
+def test_a_trial_sites_shard_is_that_of_the_simulation():
+    config = RunConfig(clients=3, partition="linear", max_examples=60, seed=4)
+    task = load_task(config)
+    assert SiteData.from_task(config, 2).split.columns == task.train.select(shards_of(config, task)[1]).columns

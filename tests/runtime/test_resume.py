@@ -161,6 +161,19 @@ def test_terms_edited_before_any_reservation_are_the_ones_reported(settings):
     assert (summary.delta, summary.adjacency) == (1e-3, "add-remove")
 
 
+def test_a_resumed_run_keeps_its_centre_and_needs_the_same_frozen_weights(settings, tmp_path):
+    model = shutil.copytree(settings["model"], tmp_path / "model")
+    run = flip.simulate(flip.RunConfig(**settings | {"model": model}, train="head", local_steps=1, pause=True)).run
+    origin = RunFolder(run).read_origin()
+    edit_config(run, max_eval_examples=7)
+    flip.resume(run)
+    assert (RunFolder(run).read_origin(), len(origin.centre)) == (origin, 32)
+    weights = model / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-4] + bytes([1, 0, 0, 0]))
+    with pytest.raises(flip.RunError, match="other weights"):
+        flip.resume(run)
+
+
 def test_a_run_has_one_writer(stopped):
     with RunFolder(stopped).locked(), pytest.raises(flip.RunError, match="another process"):
         flip.resume(stopped)

@@ -15,7 +15,6 @@ from flip.runs import RunFolder
 from flip.runtime.local_grid import LocalGrid
 from flip.runtime.observer import Observer
 from flip.server.aggregation import FederatedAverage
-from flip.server.coordinator import UNSEEN_RELEASE
 from tests.models import flatten
 
 
@@ -89,7 +88,6 @@ def test_a_late_client_is_skipped_and_its_later_receipt_counts_the_round_it_miss
     assert takers(summary) == [[1, 2], [1, 2, 3]]
     assert summary.skipped[0].sentence() == "Round 1 went on without client 3: no reply within 0.01 seconds"
     assert summary.clients[2].steps == 2
-    assert UNSEEN_RELEASE in summary.warnings
 
 
 def test_a_client_whose_reply_was_lost_is_asked_again_and_releases_nothing_new(simulate, monkeypatch):

@@ -100,6 +100,22 @@ class SiteFolder(_Folder):
     def serving(self) -> AbstractContextManager[None]:
         return self._exclusive("client.lock", f"another flip client is running {self.path}: stop it first")
 
+    def renew_from(self, new: "SiteFolder") -> None:
+        """Takes all of a new folder but its ledger."""
+        self.read()
+        new.read()
+        with self.serving():
+            contents = [file.read_text() for file in (new.settings, new.authority, new.key)]
+            for file, content in zip((self.settings, self.authority, self.key), contents, strict=True):
+                replace_private_text(file, content)
+
+    def end_run(self, run_id: str) -> None:
+        with self.serving():
+            account = self.ledger.read()
+            if not account.find(run_id):
+                raise InputError(f"end is {run_id!r}: the ledger has no such run. flip budget lists them")
+            self.ledger.write(account.with_change([run_id], ended="its owner has ended the run"))
+
 
 class ServerFolder(_Folder):
     def __init__(self, path: Path) -> None:
@@ -161,7 +177,7 @@ def create_deployment(directory: Path, *, host: str, port: int, names: Sequence[
     host = _checked_host(host)
     _check_names(names)
     server = ServerFolder(directory / SERVER)
-    for taken in filter(Path.exists, (server.path.with_name(name) for name in (SERVER, *names))):
+    if taken := next(filter(Path.exists, map(server.path.with_name, (SERVER, *names))), None):
         raise InputError(f"{taken} exists already, and may hold keys or a ledger: choose another folder")
     certificates = issue_certificates(host)
     server.path.mkdir(mode=0o700, parents=True)

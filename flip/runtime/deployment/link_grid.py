@@ -50,6 +50,7 @@ def open_grid(folder: ServerFolder, *, wait: float = 20) -> Iterator["LinkGrid"]
     """One at a time, as a site answers one request at a time. The default wait outlasts a look at the sites."""
     quieten_flower()
     with folder.submitting(wait=wait), _explaining(folder), connect(ControlHttpClient, folder.socket) as control:
+        _await_server(control, time.monotonic() + wait)
         _stop_runs(control)  # of a process that was killed
         control.StartRun(StartRunRequest(fab=Fab(content=build_bundle())))
         try:
@@ -58,6 +59,15 @@ def open_grid(folder: ServerFolder, *, wait: float = 20) -> Iterator["LinkGrid"]
         finally:
             with suppress(httpx.HTTPError):
                 _stop_runs(control)
+
+
+def _await_server(control: ControlHttpClient, deadline: float) -> None:
+    """It may have been started a moment ago."""
+    while time.monotonic() < deadline:
+        with suppress(httpx.TransportError):
+            control.ListNodes(ListNodesRequest())
+            return
+        time.sleep(0.5)
 
 
 def _stop_runs(control: ControlHttpClient) -> None:

@@ -1,6 +1,6 @@
 """Who a deployment's sites are, whether they are connected, and what they last said of their budgets."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -12,6 +12,7 @@ from pydantic import TypeAdapter
 
 from flip import wire
 from flip.errors import RunError
+from flip.mechanism import Budget
 from flip.runtime.deployment.folders import ServerFolder
 from flip.runtime.deployment.link_grid import open_grid, site_nodes
 from flip.server.asking import Asker, Faults, Member
@@ -82,9 +83,19 @@ def hear(
 
     faults = asker.ask(list(asker.members), f"{MessageType.QUERY}.{verb}", question, accept, give_up_early=False)
     now = datetime.now(UTC).replace(microsecond=0)
-    notes = _notes(folder) | {names[client - 1]: Heard(at=now, said=each) for client, each in said.items()}
-    replace_text(folder.introductions, _NOTES.dump_json(notes, indent=2).decode())
+    _add_notes(folder, {names[client - 1]: Heard(at=now, said=each) for client, each in said.items()})
     return said, faults
+
+
+def note_charges(folder: ServerFolder, budgets: Mapping[str, Budget]) -> None:
+    """Sites are not asked during a run, so what it is about to reserve is added to what they last said."""
+    charged = {}
+    for name, heard in _notes(folder).items():
+        if budget := budgets.get(name):
+            epsilon, delta = heard.said.epsilon_spent + budget.epsilon, heard.said.delta_spent + budget.delta
+            said = heard.said.model_copy(update={"epsilon_spent": epsilon, "delta_spent": delta})
+            charged[name] = Heard(at=heard.at, said=said)
+    _add_notes(folder, charged)
 
 
 def site_statuses(folder: ServerFolder, *, ask: bool) -> list[SiteStatus]:
@@ -99,6 +110,10 @@ def site_statuses(folder: ServerFolder, *, ask: bool) -> list[SiteStatus]:
                 hear(folder, asker, connected, "introduce")
     notes = _notes(folder)
     return [SiteStatus(name, None if connected is None else name in connected, notes.get(name)) for name in names]
+
+
+def _add_notes(folder: ServerFolder, notes: dict[str, Heard]) -> None:
+    replace_text(folder.introductions, _NOTES.dump_json(_notes(folder) | notes, indent=2).decode())
 
 
 def _notes(folder: ServerFolder) -> dict[str, Heard]:

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from logging.handlers import RotatingFileHandler
+from pathlib import Path
 
 import httpx
 from flwr.clientapp import ClientApp
@@ -18,6 +19,7 @@ from flip.clients.app import create_site_app
 from flip.clients.policy import Policy
 from flip.clients.site import Site
 from flip.clients.site_data import SiteData
+from flip.clients.witness import Witness
 from flip.errors import RunError
 from flip.runtime.deployment.folders import SiteFolder
 from flip.runtime.deployment.local_api import next_task, quieten_flower
@@ -25,12 +27,14 @@ from flip.runtime.deployment.local_api import next_task, quieten_flower
 logger = logging.getLogger(__name__)
 
 
-def serve(folder: SiteFolder, policy: Policy, data: SiteData) -> None:
+def serve(folder: SiteFolder, policy: Policy, data: SiteData, file: Path | None) -> None:
     """Until it is interrupted, or the server turns out to be one that it cannot work with."""
     name = folder.read().name
     quieten_flower()
     with folder.serving(), _own_log(folder):
-        site = Site(policy, data, folder.ledger)
+        witness = Witness(folder.authority.read_bytes().strip() + name.encode(), folder.path, file)
+        witness.check(folder.ledger.read())
+        site = Site(policy, data, folder.ledger, on_charge=witness.note)
         logger.info("Site %s has %d examples. %s", name, len(data.split), folder.ledger.read().sentence())
         app = create_site_app(site)
         while True:
@@ -41,6 +45,8 @@ def serve(folder: SiteFolder, policy: Policy, data: SiteData) -> None:
 
 
 def _follow(events: Iterator[str], folder: SiteFolder, app: ClientApp) -> None:
+    if (first := next(events, "")).strip() != "protected":
+        raise RunError(first.partition(" ")[2].strip() or "the SuperNode cannot start: reinstall flip's dependencies")
     for event in events:
         kind, _, text = event.rstrip().partition(" ")
         if kind == "error":

@@ -14,18 +14,17 @@ from flip import wire
 from flip.config import GLUE_MODEL, RunConfig
 from flip.errors import InputError, RunError
 from flip.run_index import register
-from flip.runs import RunFolder
+from flip.runs import Origin, RunFolder
 from flip.runtime.control import Pace, RunControl, check_quorum
 from flip.runtime.deployment.folders import ServerFolder
 from flip.runtime.deployment.link_grid import LinkGrid, open_grid
 from flip.runtime.deployment.public_task import names_own_labels, public_task
-from flip.runtime.deployment.roster import LOOK_SECONDS, hear, members_of
+from flip.runtime.deployment.roster import LOOK_SECONDS, hear, members_of, note_charges
 from flip.runtime.local_grid import run_server_app
 from flip.runtime.observer import Observer
 from flip.runtime.preview import preview
 from flip.server.asking import Asker, Faults
 from flip.summary import Skip, Summary
-from flip.tasks import hub
 from flip.tasks.task import Task
 from flip.wire import Blueprint, Proposal
 
@@ -53,7 +52,9 @@ def submit(config: RunConfig, folder: RunFolder, observer: Observer) -> Summary:
         if config.dry_run:
             return planned
         with folder.locked():
-            folder.create(run_id, offer.side.config)
+            folder.create(run_id, config := offer.side.config)
+            if not config.no_privacy:
+                note_charges(server, {name: config.budget(at) for at, name in enumerate(config.sites or (), start=1)})
             return session.finish(offer, folder, left_out)
 
 
@@ -69,7 +70,7 @@ def resume(config: RunConfig, run_id: str, folder: RunFolder, observer: Observer
         else:
             said, _ = session.survey(config, "introduce", quorum=None)
             sizes = [said[client].examples for client in sorted(said)]
-        offer = session.offer(config, sizes)
+        offer = session.offer(config, sizes, folder.read_origin())
         observer.planned(offer.side.preview.planned)
         return session.finish(offer, folder, ())
 
@@ -95,16 +96,19 @@ class _Session:
         """The run's sites are those that are there and accept it. There must be a quorum of them."""
         quorum = config.quorum or (wanted if wanted < config.clients else None)
         said, faults = self.survey(config, "introduce", quorum=quorum, grace=GRACE_SECONDS if config.quorum else 0)
-        left_out = _skips(config, faults)
-        sizes = {client: said[client].examples for client in sorted(said)[:wanted]}
         while True:
-            config = _only(config, list(sizes))
-            offer = self.offer(config, list(sizes.values()))
-            _, faults = self.survey(config, "check", offer.question, quorum=config.quorum)
-            if not faults:
-                return offer, left_out
-            left_out += _skips(config, faults)
-            sizes = {client: size for client, size in enumerate(sizes.values(), start=1) if client not in faults}
+            clients = [client for client in sorted(said) if client not in faults][:wanted]
+            needed = config.quorum or wanted
+            if len(clients) < needed:
+                raise RunError("; ".join(f"{skip.who}: {skip.why}" for skip in _skips(config, faults)))
+            narrowed = _only(config, clients)
+            if config.quorum and config.quorum > narrowed.clients_a_round:
+                raise RunError(f"only {len(clients)} sites would take part, too few for this fraction and quorum")
+            offer = self.offer(narrowed, [said[client].examples for client in clients])
+            _, refusals = self.survey(narrowed, "check", offer.question, quorum=0, grace=GRACE_SECONDS)
+            if not refusals:
+                return offer, _skips(config, faults)
+            faults |= {clients[client - 1]: refusal for client, refusal in refusals.items()}
 
     def survey(
         self,
@@ -128,7 +132,7 @@ class _Session:
         asker.require_quorum(list(asker.members), faults)
         return said, faults
 
-    def offer(self, config: RunConfig, sizes: list[int]) -> _Offer:
+    def offer(self, config: RunConfig, sizes: list[int], origin: Origin | None = None) -> _Offer:
         # transformers takes seconds to import, which a wrong setting should not wait for.
         from flip.runtime.server_side import ServerSide
 
@@ -138,13 +142,13 @@ class _Session:
             raise InputError(f"batch_size is {config.batch_size}, but {smallest}: lower batch_size")
         planned = preview(config, self.task, sizes)
         clients = tuple(each.model_copy(update={"name": names[each.client - 1]}) for each in planned.planned.clients)
-        side = ServerSide(replace(planned, planned=planned.planned.changed(clients=clients)))
+        side = ServerSide(replace(planned, planned=planned.planned.changed(clients=clients)), origin)
         model, on_hub = side.checkpoint.reference, side.checkpoint.revision is not None
         evaluation = self.task.evaluation.get("")
         blueprint = Blueprint(
             model=model if on_hub else Path(model).name,
             on_hub=on_hub,
-            digest=Blueprint.digest_of(hub.model_folder(model, weights=True)),
+            digest=side.digest,
             max_length=config.max_length,
             label_names=self.task.label_names,
             texts=len(evaluation.columns) if evaluation else None,
@@ -168,12 +172,14 @@ class _Session:
             observer=self.observer,
             pace=pace,
         )
-        with control.watching():
-            run_server_app(coordinator, self.grid)
-        if coordinator.summary.status == "completed":
-            control.delete()
-            with suppress(RunError):  # it only lets the sites free their disks
-                self.survey(side.config.replace(round_timeout=LOOK_SECONDS), "close", offer.question, quorum=0)
+        try:
+            with control.watching():
+                run_server_app(coordinator, self.grid)
+        finally:
+            if coordinator.summary.status == "completed" or coordinator.summary.diverged:
+                control.delete()
+                with suppress(RunError):  # it only lets the sites free their disks
+                    self.survey(side.config.replace(round_timeout=LOOK_SECONDS), "close", offer.question, quorum=0)
         return coordinator.summary
 
 

@@ -48,6 +48,7 @@ def main(folder: SiteFolder) -> None:
     quieten_flower()
     threading.Thread(target=_follow_parent, daemon=True).start()
     pin_bundle()
+    _tell("protected", "")
     authority, key = _credentials(folder)
     address = folder.read().address
     wait_for_server(address, authority, key)
@@ -194,7 +195,8 @@ def _passing_cause(error: httpx.HTTPError, address: str) -> str:
         return str(error) or type(error).__name__
     if error.response.status_code == httpx.codes.PRECONDITION_FAILED:
         raise RunError(
-            f"the server at {address} refuses this site's key, which is unknown or revoked: ask for a new one"
+            f"the server at {address} refuses this site's key, which is unknown or revoked: "
+            "ask for a new folder, and take its key with flip deploy renew, which keeps the ledger"
         )
     if error.response.status_code == httpx.codes.UNAUTHORIZED:
         return "the two clocks disagree. This one must be less than 5 seconds ahead and 5 minutes behind"
@@ -225,3 +227,5 @@ if __name__ == "__main__":
         main(SiteFolder(Path(sys.argv[1])))
     except RunError as error:
         _tell("error", str(error))
+    except KeyboardInterrupt:
+        pass  # the parent got it too

@@ -70,7 +70,7 @@ def show(run: Run, launch: Launch, *, alive: bool) -> None:
     for skip in summary.skipped[-_MOST_SKIPS_SHOWN:]:
         st.warning(markdown_text(skip.sentence()))
     show_charts(run)
-    if run.config.deployment:
+    if run.config.deployment and run.config.deployment.exists():  # the run may have been shared
         st.subheader("Sites")
         deployment.show_sites(run.config.deployment)
 

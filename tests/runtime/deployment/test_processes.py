@@ -25,8 +25,10 @@ from flwr.supercore.primitives.asymmetric import bytes_to_private_key, public_ke
 from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 from safetensors.torch import load_file
+from streamlit.testing.v1 import AppTest
 
 import flip
+from flip import ui
 from flip.clients.app import FAILURE
 from flip.runs import RunFolder
 from flip.runtime.deployment import link_grid
@@ -34,6 +36,7 @@ from flip.runtime.deployment.bundle import build_bundle
 from flip.runtime.deployment.folders import SiteFolder, create_deployment
 from flip.runtime.deployment.roster import site_statuses
 from flip.runtime.deployment.supernode import wait_for_server
+from flip.runtime.launcher import Launch
 from flip.runtime.observer import Observer
 from flip.tasks.demo import load_demo
 from tests.models import flatten
@@ -146,13 +149,16 @@ def test_kills_in_mid_round_lose_no_charge_and_repeat_no_noise(federation, tmp_p
             (b / "hold-1").unlink()
             (b / "held").unlink()
             federation.start("b")
-            until(lambda: (b / "held").exists() and RunFolder(run).read_summary().clients[0].steps == 4)
+            until(lambda: (b / "held").exists() and not RunFolder(run).read_summary().clients[0].unanswered)
             federation.kill("server")
             result = json.loads(submit.communicate(timeout=PATIENCE)[0])
         finally:
             submit.kill()
     assert (submit.returncode, result["status"], result["rounds"]) == (1, "failed", 1)
+    assert [(client["steps"], client["unanswered"]) for client in result["clients"]] == [(4, []), (4, [2])]
     assert "server is not running" in result["error"]
+
+    assert site_statuses(federation.server, ask=False)[1].heard.said.epsilon_spent == before[1] + 3
 
     (b / "hold-3").unlink()
     federation.start("server")
@@ -195,6 +201,29 @@ def test_a_failing_row_never_reaches_the_server_and_its_site_rejoins(federation,
     traffic = (federation.taps("server") / "traffic").read_bytes()
     assert FAILURE.encode() in traffic
     assert MARKER.encode() not in traffic
+
+
+def test_the_panel_shows_the_sites_and_launches_on_them(federation, own_state, monkeypatch):
+    launched = []
+    monkeypatch.setattr(Launch, "_spawn", lambda _, *command: launched.append(command))
+    monkeypatch.setenv("FLIP_DEPLOYMENT", str(federation.server.path))
+    page = AppTest.from_file(Path(ui.__file__).with_name("streamlit_app.py"), default_timeout=PATIENCE)
+    answers = {"model": str(federation.checkpoint), "accountant": "rdp", "epsilon": 11.0, "batch_size": 32}
+    for key, value in answers.items():
+        page.session_state[f"plan_{key}"] = value
+    page.switch_page("views/plan.py").run()
+    next(each for each in page.button if each.label == "Ask the sites").click().run()
+    sites = next(table.value for table in page.dataframe if "Site" in table.value)
+    a, b = federation.spent()
+    assert list(sites["Epsilon left"]) == [f"{20 - a:g} of 20", f"{10 - b:g} of 10"]
+    assert [each.value[:19] for each in page.warning if "would refuse" in each.value] == ["Site b would refuse"]
+
+    next(each for each in page.button if each.label == "Launch on these sites").click().run()
+    assert not page.exception
+    (command,) = launched
+    assert command[:2] == ("submit", str(federation.server.path))
+    with pytest.raises(flip.RunError, match=r"^site b: its budget"):
+        flip.simulate(flip.RunConfig.from_file(command[2], dry_run=True))
 
 
 def test_a_foreign_bundle_or_version_is_refused(federation, tmp_path, monkeypatch):

@@ -1,0 +1,94 @@
+"""A site's copy of a run's model, and its rows as that model reads them."""
+
+import json
+import logging
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+
+from flip.clients.policy import Policy
+from flip.clients.refusal import Refusal
+from flip.clients.site_data import SiteData
+from flip.clients.vetting import copy_vetted
+from flip.engine.examples import Examples, offsets_of
+from flip.tasks.task import Split
+from flip.wire import Blueprint
+
+logger = logging.getLogger(__name__)
+
+
+class SiteModel:
+    """Making one reads no row."""
+
+    def __init__(self, blueprint: Blueprint, policy: Policy, data: SiteData) -> None:
+        # transformers takes seconds to import, which a wrong setting should not wait for.
+        from flip.tasks.assembly import assemble
+        from flip.tasks.models import Checkpoint
+
+        self.blueprint = blueprint
+        self._data = data
+        source = policy.model_folder(blueprint)
+        if Blueprint.digest_of(source) != blueprint.digest:
+            raise Refusal(f"its copy of model {blueprint.model!r} has other weights than the server's")
+        with TemporaryDirectory() as vetted:
+            copy_vetted(source, Path(vetted), trusted=policy.lists(blueprint))
+            self._checkpoint = Checkpoint(vetted, blueprint.max_length)
+            # It keys the cache of frozen layers, where a hit must follow from the requests and not from the rows.
+            self._template = self._checkpoint.tokenize(Split(([],), np.zeros(0))).template
+            self._template += json.dumps(blueprint.label_names)
+            assembly = assemble(
+                self._checkpoint,
+                blueprint.label_names,
+                blueprint.recipe,
+                seed=0,
+                device=policy.device,
+                token_budget=policy.token_budget,
+            )
+        self.learner = assembly.learner
+        self._config = assembly.model.config
+
+    @cached_property
+    def examples(self) -> Examples:
+        split = replace(self._data.split, labels=self._data.labels_among(self.blueprint.label_names))
+        parts = self._tokenize(split)
+        if blanks := sum(part is None for part in parts):
+            logger.warning("The model's tokenizer fails on %d rows, which are trained on as blanks", blanks)
+        blank = Examples.from_lists([[0]], [[0]], split.labels[:1])
+        whole = [blank if part is None else part for part in parts]
+        return Examples(
+            np.concatenate([part.tokens for part in whole]),
+            np.concatenate([part.token_types for part in whole]),
+            offsets_of(np.concatenate([part.lengths for part in whole])),
+            split.labels,
+            template=self._template,
+        )
+
+    def _tokenize(self, split: Split) -> list[Examples | None]:
+        """Runs of rows, and None for each row that fails.
+
+        The server chooses the tokenizer. If a row could make the request fail, one that fails on a chosen word would
+        tell the server whether any row holds that word.
+        """
+        try:
+            examples = self._checkpoint.tokenize(split)
+            if (
+                _within(examples.tokens, self._config.vocab_size)
+                and _within(examples.token_types, getattr(self._config, "type_vocab_size", 1))
+                and _within(examples.lengths - 1, self.blueprint.max_length)
+            ):
+                return [examples]
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException:  # a panic in the tokenizer's Rust is no Exception
+            logger.debug("The tokenizer failed", exc_info=len(split) == 1)
+        if len(split) == 1:
+            return [None]
+        halves = np.array_split(np.arange(len(split)), 2)
+        return [part for half in halves for part in self._tokenize(split.select(half))]
+
+
+def _within(values: np.ndarray, limit: int) -> bool:
+    return bool(((values >= 0) & (values.astype(np.int64) < limit)).all())

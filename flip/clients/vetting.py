@@ -1,0 +1,103 @@
+"""Makes a checkpoint that the server chose safe to load beside private data.
+
+transformers passes much of a checkpoint's JSON on as arguments, some of which name code, or files to open: a vocabulary
+can be pointed at the site's own data. So it is shown only a copy that has the settings known to do neither.
+"""
+
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from flip.clients.refusal import Refusal
+
+_NAMES_CODE = re.compile(r"auto_map|custom_pipelines|quantization_config|kernel_config|_?(attn|experts)_implementation")
+_MODEL_SETTINGS = re.compile(
+    r"model_type|hidden_act|activation(_function)?|position_embedding_type|rope_\w+|layer_types"
+)
+_TOKENIZER_SETTINGS = re.compile(
+    r"(bos|eos|unk|sep|pad|cls|mask)_token|(additional|extra)_special_tokens|added_tokens_decoder|add_[be]os_token"
+    r"|do_lower_case|strip_accents|tokenize_chinese_chars|add_prefix_space|trim_offsets|legacy|truncation_side"
+)
+_TOKENIZERS = re.compile(
+    r"(Bert|DistilBert|Roberta|XLMRoberta|GPT2|Llama|PreTrained)Tokenizer(Fast)?|TokenizersBackend"
+)
+_PLAIN_DATA = [
+    "vocab.txt",
+    "vocab.json",
+    "merges.txt",
+    "sentencepiece.bpe.model",
+    "tokenizer.json",
+    "added_tokens.json",
+]
+_WEIGHTS = ["model*.safetensors", "model.safetensors.index.json", "pytorch_model*.bin"]
+# Each takes time in proportion to the text, whatever words it holds. Patterns and replacements need not.
+_PLAIN_STEPS = {
+    *("BertNormalizer", "Lowercase", "NFC", "NFD", "NFKC", "NFKD", "Strip", "StripAccents"),
+    *("BertPreTokenizer", "ByteLevel", "Digits", "Metaspace", "Punctuation", "Whitespace", "WhitespaceSplit"),
+}
+_MOST_STEPS = 4
+
+
+def copy_vetted(source: Path, target: Path, *, trusted: bool) -> None:
+    """`trusted` is for a model that the site's owner listed, whose tokenizer may then do as it likes with the text."""
+    config = _read(source / "config.json")
+    if any(value and _NAMES_CODE.match(key) for key, value in config.items()):
+        raise Refusal("the model's configuration asks for code of its own")
+    _write(target / "config.json", config, lambda key, value: _is_number(value) or _MODEL_SETTINGS.fullmatch(key))
+    for name in ("tokenizer_config.json", "special_tokens_map.json"):
+        if (source / name).exists():
+            _write(target / name, _read(source / name), _is_tokenizer_setting)
+    if (source / "tokenizer.json").exists():
+        _check_tokenizer(_read(source / "tokenizer.json"), trusted=trusted)
+    elif (source / "sentencepiece.bpe.model").exists() and not trusted:
+        raise _unusual_tokenizer()
+    for pattern in (*_PLAIN_DATA, *_WEIGHTS):
+        for file in source.glob(pattern):
+            (target / file.name).symlink_to(file)
+
+
+def _check_tokenizer(tokenizer: dict[str, Any], *, trusted: bool) -> None:
+    model = tokenizer["model"]
+    if not all(isinstance(model.get(part, []), dict | list) for part in ("vocab", "merges")):
+        raise Refusal("the model's tokenizer names a file")
+    steps = [*_steps(tokenizer.get("normalizer")), *_steps(tokenizer.get("pre_tokenizer"))]
+    if not trusted and (len(steps) > _MOST_STEPS or not _PLAIN_STEPS.issuperset(steps) or model.get("dropout")):
+        raise _unusual_tokenizer()
+
+
+def _steps(stage: dict[str, Any] | None) -> list[str]:
+    if stage is None:
+        return []
+    if stage["type"] != "Sequence":
+        return [stage["type"]]
+    return [
+        step for inner in (*stage.get("normalizers", []), *stage.get("pretokenizers", [])) for step in _steps(inner)
+    ]
+
+
+def _unusual_tokenizer() -> Refusal:
+    return Refusal("the model's tokenizer rewrites text by rules of its own: the site's owner must list it in --models")
+
+
+def _is_tokenizer_setting(key: str, value: object) -> bool:
+    """The keys of a table of special tokens could become arguments in their turn."""
+    return bool(_TOKENIZER_SETTINGS.fullmatch(key)) and not (key.endswith("_tokens") and isinstance(value, dict))
+
+
+def _is_number(value: object) -> bool:
+    return value is None or isinstance(value, int | float)
+
+
+def _read(file: Path) -> dict[str, Any]:
+    return dict(json.loads(file.read_bytes()))
+
+
+def _write(file: Path, settings: dict[str, Any], is_harmless: Callable[[str, Any], object]) -> None:
+    kept = {key: value for key, value in settings.items() if is_harmless(key, value)}
+    if name := settings.get("tokenizer_class"):
+        if not _TOKENIZERS.fullmatch(name):
+            raise Refusal("the model's tokenizer is of a kind that it does not know")
+        kept["tokenizer_class"] = name
+    file.write_text(json.dumps(kept))
