@@ -62,24 +62,38 @@ def canary_learner(canaries: int, recipe: Recipe, device: torch.device) -> Learn
         return assemble(checkpoint, (), recipe, seed=0, device=device, token_budget=_TOKEN_BUDGET).learner
 
 
-def observe(learner: Learner, plan: PrivacyPlan, *, rounds: int, on_step: Callable[[], None]) -> Observation:
-    """All the plan's steps. Each round has a new trainer that takes over the last one's state, as at a client."""
-    [weights] = (tensor[0] for tensor in learner.parameters.named.values() if tensor.dim() == 2)
+def observe(
+    learner: Learner, plan: PrivacyPlan, optimizer: OptimizerSettings, *, rounds: int, on_step: Callable[[], None]
+) -> Observation:
+    """All the plan's steps. Each round has a new trainer that takes over the last one's state, as at a client.
+
+    Every step starts from weights of zero, where the canaries' gradients are known.
+    """
+    parameters = learner.parameters
+    [weights] = (tensor[0] for tensor in parameters.named.values() if tensor.dim() == 2)
+    place = slice(start := int(weights.storage_offset()), start + len(weights))
     included = np.random.default_rng().random(len(weights) - SPARE_WEIGHTS - 1) < 0.5
     examples = _examples(plan, included, len(weights))
-    # From weights of zero, a step of this optimiser leaves the noisy sum itself, negated.
-    settings = OptimizerSettings(name="sgd", learning_rate=plan.batch_size, momentum=0, weight_decay=0)
-    zeros = {name: torch.zeros_like(tensor) for name, tensor in learner.parameters.named.items()}
-    sums, state = np.empty((plan.steps, len(weights)), np.float32), None
+    settings = replace(optimizer, learning_rate=1.0, keep_moments=True)
+    zeros = {name: torch.zeros_like(tensor) for name, tensor in parameters.named.items()}
+    directions, state = np.empty((plan.steps, len(weights)), np.float32), None
     for steps in np.array_split(np.arange(plan.steps), rounds):
         trainer = Trainer(learner, examples, plan, settings, steps_taken=int(steps[0]), state=state)
         for step in steps:
-            learner.parameters.load(zeros)
+            parameters.load(zeros)
             trainer.step()
-            sums[step] = weights.div(-plan.clip_norm).cpu().numpy()
+            state = trainer.state()
+            moments = state["optimizer.moments"]
+            directions[step] = moments[0, place] if len(moments) else -weights.cpu()
             on_step()
-        state = trainer.state()
+    sums = _without_momentum(directions, settings) * (plan.batch_size / plan.clip_norm)
     return Observation(included, sums[:, : len(included)], sums[:, len(included) : -1])
+
+
+def _without_momentum(directions: NDArray[np.float32], settings: OptimizerSettings) -> NDArray[np.float32]:
+    """The noisy gradients, from their running average. Noise is added inside the optimiser's kernel, out of sight."""
+    directions[1:] -= settings.momentum * directions[:-1]
+    return directions / (1 - settings.momentum) if settings.name == "adam" else directions
 
 
 def _examples(plan: PrivacyPlan, included: NDArray[np.bool_], width: int) -> Examples:

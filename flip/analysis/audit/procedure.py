@@ -1,4 +1,4 @@
-"""One audit, from a client's plan to the verdict. It reads no example of the user's, and spends no budget."""
+"""One audit, from a client's plan to the verdict. It trains on no example of the user's, and spends no budget."""
 
 import math
 import tempfile
@@ -42,12 +42,13 @@ def audit(
     config, plan = subject.config, subject.plan
     claimed = epsilon_spent(plan, steps=plan.steps, delta=config.delta)
     trainings, each = _share_out(_enough_for(claimed, config.delta) if canaries is None else canaries, plan)
-    direct = [_check_clipping(config, plan, device)]
+    direct = _check_clipping(config, plan, device)
 
     learner, done = canary_learner(each, config.recipe(), device), count(1)
+    optimizer, in_all = config.optimizer_settings(width=each), trainings * plan.steps
     scores, included = [], []
     for training in range(trainings):
-        seen = observe(learner, plan, rounds=config.rounds, on_step=lambda: on_step(next(done), trainings * plan.steps))
+        seen = observe(learner, plan, optimizer, rounds=config.rounds, on_step=lambda: on_step(next(done), in_all))
         scores.append(attack.scores(plan, seen))
         included.append(seen.included)
         if training == 0:
@@ -69,6 +70,7 @@ def audit(
         subject=subject.describe(),
         version=flip.__version__,
         backend=learner.kernels.backend,
+        caveat=subject.caveat(flip.__version__, learner.kernels.backend),
     )
 
 
@@ -91,7 +93,7 @@ def _share_out(canaries: int, plan: PrivacyPlan) -> tuple[int, int]:
     return trainings, math.ceil(canaries / trainings)
 
 
-def _check_clipping(config: RunConfig, plan: PrivacyPlan, device: torch.device) -> Check:
+def _check_clipping(config: RunConfig, plan: PrivacyPlan, device: torch.device) -> list[Check]:
     with tempfile.TemporaryDirectory() as folder:
         if config.model:
             checkpoint = Checkpoint(config.model, config.max_length)

@@ -18,9 +18,10 @@ _LIMITS = (
 
 
 class Check(Record):
-    """A direct measurement, as a multiple of what the plan says. It passes from `low` to `high`."""
+    """A direct measurement, as a multiple of the plan's `unit`. It passes from `low` to `high`."""
 
     name: str
+    unit: Literal["clip norm", "noise"] = "clip norm"
     measured: float | None  # None if it was not finite
     low: float
     high: float
@@ -44,6 +45,7 @@ class Audit(Record):
     subject: str  # the settings that were audited
     version: str
     backend: str
+    caveat: str = ""
 
 
 def judge(*, claimed: float, lower: float, ceiling: float, checks: Sequence[Check]) -> Verdict:
@@ -53,6 +55,10 @@ def judge(*, claimed: float, lower: float, ceiling: float, checks: Sequence[Chec
 
 
 def conclusion(audit: Audit) -> str:
+    return f"{_finding(audit)} {audit.caveat}".strip()
+
+
+def _finding(audit: Audit) -> str:
     claim = f"the claimed {wording.rounded_up(audit.epsilon_claimed)}"
     shown = f"The attack shows epsilon to be at least {_rounded_down(audit.epsilon_lower)}"
     failed = [check.name.lower() for check in audit.checks if not check.passed]
@@ -101,7 +107,7 @@ def decisive(audits: Sequence[Audit]) -> Audit | None:
 
 
 def _measurement(check: Check) -> str:
-    measured = "Not finite" if check.measured is None else f"{check.measured:.6f} of the plan's"
+    measured = "Not finite" if check.measured is None else f"{check.measured:.6f} times the plan's {check.unit}"
     return f"{measured} ({'within' if check.passed else 'OUTSIDE'} {check.low:.4g} to {check.high:.4g})"
 
 

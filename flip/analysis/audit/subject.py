@@ -1,7 +1,7 @@
 """What an audit is of: one client's plan, and the settings that it trains with."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from flip.analysis.choices import plan_of
@@ -22,6 +22,7 @@ class Subject:
     config: RunConfig  # with no model, the clipping is checked on a small one with random weights
     plan: PrivacyPlan
     name: str
+    trained_with: tuple[str, str] | None = None  # of a run: flip's version, and the kernels
 
     def describe(self) -> str:
         plan, mechanism, recipe = self.plan, self.plan.mechanism, self.config.recipe()
@@ -29,8 +30,18 @@ class Subject:
         return (
             f"{self.name}: {plan.steps:,} steps on {plan.examples:,} examples in batches of {plan.batch_size:,}; "
             f"{mechanism.sampler} sampler, {mechanism.adjacency}; {mechanism.noise} noise{bands}, multiplier "
-            f"{plan.noise_multiplier:g}; {recipe.clipping} clipping, {recipe.learner} learner, {recipe.precision}"
+            f"{plan.noise_multiplier:g}; {recipe.clipping} clipping, {recipe.learner} learner, "
+            f"{self.config.optimizer}, {recipe.precision}"
         )
+
+    def caveat(self, version: str, backend: str) -> str:
+        """Says so if the audited code is not the code that trained."""
+        if self.config.deployment:
+            return "This tested the code on the auditor's machine, and not that of any site."
+        if self.trained_with in (None, (version, backend)):
+            return ""
+        trained = "flip {} on {} kernels".format(*self.trained_with or ())
+        return f"This tested flip {version} on {backend} kernels, but the run trained with {trained}."
 
 
 def self_test(**settings: Any) -> Subject:
@@ -47,10 +58,15 @@ def of_planned_run(config: RunConfig, clients: Sequence[ClientSummary], number: 
 def of_run(run: Run, number: int | None) -> Subject:
     """With the plan that the client's releases state, if it has made any."""
     client = _choose(run.config, run.summary.clients, number).client
-    for receipt in (each for record in run.rounds for each in record.releases):
-        if receipt.client == client and isinstance(receipt.plan, PrivacyPlan):
-            return Subject(run.config, receipt.plan, f"Client {client}")
-    return of_planned_run(run.config, run.summary.clients, client)
+    receipts = (each for record in run.rounds for each in record.releases if each.client == client)
+    plan = next((each.plan for each in receipts if isinstance(each.plan, PrivacyPlan)), None)
+    subject = (
+        Subject(run.config, plan, f"Client {client}")
+        if plan
+        else of_planned_run(run.config, run.summary.clients, client)
+    )
+    version = run.environment.get("versions", {}).get("flip-dp", "of an unknown version")
+    return replace(subject, trained_with=(version, run.summary.backend))
 
 
 def _choose(config: RunConfig, clients: Sequence[ClientSummary], number: int | None) -> ClientSummary:
