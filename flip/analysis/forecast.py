@@ -131,14 +131,19 @@ def read_shape(model: str) -> Shape:
     file = hub.model_folder(model, weights=False) / "config.json"
     try:
         config = json.loads(file.read_bytes())
+        width = int(config.get("hidden_size") or config.get("dim") or config["n_embd"])
+        inner_width = config.get("intermediate_size") or config.get("hidden_dim") or config.get("n_inner") or 4 * width
+        # Llama has three feed-forward matrices where the others have two, and no table of positions.
+        is_llama = config.get("model_type") == "llama"
+        positions = 0 if is_llama else config.get("max_position_embeddings") or config["n_positions"]
         return Shape(
-            layers=int(config.get("num_hidden_layers") or config["n_layers"]),
-            width=int(config.get("hidden_size") or config["dim"]),
-            inner_width=int(config.get("intermediate_size") or config["hidden_dim"]),
-            embedding_rows=int(config["vocab_size"] + config["max_position_embeddings"]),
+            layers=int(config.get("num_hidden_layers") or config.get("n_layers") or config["n_layer"]),
+            width=width,
+            inner_width=int(inner_width * (1.5 if is_llama else 1)),
+            embedding_rows=int(config["vocab_size"] + positions),
         )
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
-        raise InputError(f"model {model!r} has no config.json of a BERT, RoBERTa or DistilBERT") from None
+        raise InputError(f"model {model!r} has no config.json of a family that flip trains") from None
 
 
 def _mean_length(split: Split, max_length: int) -> float:

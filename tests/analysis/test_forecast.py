@@ -1,5 +1,5 @@
 import pytest
-from transformers import BertConfig, BertForSequenceClassification
+from transformers import AutoConfig, AutoModel, BertConfig, BertForSequenceClassification
 
 from flip.analysis.forecast import Work, forecast, forecast_work, read_shape
 from flip.config import RunConfig
@@ -34,6 +34,14 @@ def test_only_trained_weights_count(folder, settings):
     adapt(model, recipe)
     trained = model.num_parameters(only_trainable=True)
     assert read_shape(str(folder)).trained_weights(recipe) == pytest.approx(trained, rel=0.04)
+
+
+@pytest.mark.parametrize(("family", "more"), [("gpt2", {}), ("llama", {"intermediate_size": 100})])
+def test_a_decoders_size_is_read_too(tmp_path, family, more):
+    sizes = {"vocab_size": 500, "hidden_size": 64, "num_hidden_layers": 4, "num_attention_heads": 2}
+    config = AutoConfig.for_model(family, **sizes, **more)
+    config.save_pretrained(tmp_path)
+    assert read_shape(str(tmp_path)).weights == pytest.approx(AutoModel.from_config(config).num_parameters(), rel=0.05)
 
 
 def test_compute_is_six_times_weights_times_tokens_and_a_frozen_encoder_runs_once(folder):
