@@ -1,5 +1,6 @@
 """`flip plan`."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -91,11 +92,10 @@ def plan(
         if out and not known:
             raise InputError("out is set, but only a fit can recommend a run: give --fit, or --task sst2")
         bases = _bases(config, sizes, known, models, tokens)
-        outcome.result = plan_display.show_options(
-            bases, caps, numbers("batch_sizes", batch_sizes, int), numbers("steps", steps, int)
-        )
+        chosen = numbers("batch_sizes", batch_sizes, int), numbers("steps", steps, int)
+        outcome.result = plan_display.show_options(bases, caps, *chosen)
         try:
-            best = advice.frontier(known, bases, caps) if known else []
+            best = advice.frontier(known, bases, caps, *chosen) if known else []
         except advice.OutsideFit as reason:
             if out or fit:
                 raise RunError(f"no recommendation: {reason}") from None
@@ -104,8 +104,8 @@ def plan(
         outcome.result |= plan_display.show_advice(known, best)
         if out:
             _write_new(out, best[-1].option.config)
-            if examples and len(set(sizes)) > 1:
-                print("A simulation divides its data by --partition, so its clients may have other sizes than these.")
+            if examples:
+                print("The prediction is for the sizes given. Check with --dry-run that the data gives the same.")
 
 
 def _federation(file: Path | None, flags: dict[str, Any], sizes: list[int]) -> tuple["RunConfig", list[int]]:
@@ -137,6 +137,7 @@ def _bases(
     from flip.analysis.planner.options import Option
     from flip.config import DEFAULT_BATCH_SIZE, DEMO_MODEL, GLUE_MODEL
     from flip.mechanism import check_positive
+    from flip.runtime.correlation import settle_noise
 
     if tokens is not None:
         check_positive("tokens", tokens)
@@ -148,7 +149,11 @@ def _bases(
             Option(asked.replace(model=model), tuple(sizes), read_shape(model), tokens or USUAL_TOKENS)
             for model in ([asked.model] if asked.model else [DEMO_MODEL, GLUE_MODEL])
         ]
-    return bases
+
+    def settle(run: "RunConfig") -> "RunConfig":
+        return settle_noise(run, sizes, labels=2, device=None)[0]
+
+    return [replace(base, settle=settle) for base in bases]
 
 
 def _write_new(path: Path, config: "RunConfig") -> None:

@@ -51,13 +51,16 @@ def fit(
     learning_rates: Annotated[str | None, training(help="With commas. Default: that of flip simulate.")] = None,
     optimizer: Annotated[str | None, training(help="adam (default) or sgd.")] = None,
     clip_norm: Annotated[float | None, training(help="Default 1.")] = None,
-    seeds: Annotated[int, training(help="Pilots for each point of the grid. Default 1.")] = 1,
+    seeds: Annotated[int, training(help="Repeats of each pilot, and of the comparison. Default 1.")] = 1,
     monotone_loss: Annotated[
         bool,
         training("--monotone-loss", help="Fit a loss that falls with steps and rises with noise, as the score does."),
     ] = False,
     validate: Annotated[bool, running("--validate", help="Then test the predictions on real runs.")] = False,
     epsilon: Annotated[float, running(help="At which --validate compares with the default. Default 6.")] = 6.0,
+    compared_examples: Annotated[
+        int | None, running(help="Examples for that comparison, if fewer than the pilots'.", min=1)
+    ] = None,
     device: Annotated[str | None, running(help="auto (default), cpu, cuda or cuda:N.")] = None,
     as_json: options.Json = False,
 ) -> None:
@@ -76,9 +79,7 @@ def fit(
 
         flags = {name: value for name, value in given.items() if name in flip.RunConfig.model_fields}
         config = with_absolute_paths(flip.RunConfig(**flags))
-        real = flip.RunConfig(
-            **config.model_dump(include=_DATA_SETTINGS, exclude_unset=True), epsilon=epsilon, seed=seeds
-        )
+        real = flip.RunConfig(**config.model_dump(include=_DATA_SETTINGS, exclude_unset=True), epsilon=epsilon)
         rates: list[float | None] = [*numbers("learning_rates", learning_rates, float)] or [None]
         configs = [each.replace(learning_rate=rate) for each in variants(config, models) for rate in rates]
         grid, on_device = pilots.Grid(configs, numbers("ratios", ratios, float), seeds), choose_device(config.device)
@@ -91,9 +92,13 @@ def fit(
                     grid, loaded, folder, device=on_device, monotone_loss=monotone_loss, on_round=advance
                 )
             result = _with_earlier_trials(result, folder)
-            validation.save(
-                result := validation.freeze(result, real) if validate and not result.trials else result, folder
-            )
+            if validate and not result.trials:
+                result = validation.freeze(result, real, compared_examples)
+            elif validate and (earlier := validation.contest(result)) and earlier.epsilon != epsilon:
+                raise InputError(
+                    f"epsilon is {epsilon:g}, but {FIT_FILE} is validated at {earlier.epsilon:g}: delete it"
+                )
+            validation.save(result, folder)
             if validate:
                 result = validation.measure(result, real, folder, device=on_device, finish=_finish)
         outcome.result = {"fit": str(folder / FIT_FILE), **show_fit(result)}

@@ -90,7 +90,6 @@ def test_pilots_resume_predictions_are_frozen_first_and_the_recommendation_runs(
     quiet, _, loud = read_fit(folder).variants[0].pilots
     assert quiet.losses != loud.losses
 
-    monkeypatch.setattr("flip.analysis.planner.validation._REPEATS", 1)
     frozen, sound_simulate = [], flip.simulate
     monkeypatch.setattr(flip, "simulate", lambda run: frozen.append(read_fit(folder)) or sound_simulate(run))
     held_out = plan(*fit, "--validate")["held_out"]
@@ -107,7 +106,7 @@ def test_pilots_resume_predictions_are_frozen_first_and_the_recommendation_runs(
         "recommendation"
     ]
     [client, _] = sound_simulate(flip.RunConfig.from_file(file, out=tmp_path / "run")).clients
-    assert (client.examples, client.steps) == (300, best["steps"])
+    assert (client.examples, client.steps, best["batch_size"]) == (300, best["steps"], 128)
     assert client.noise_multiplier == best["noise_multiplier"]
 
 
@@ -119,6 +118,7 @@ def test_pilots_resume_predictions_are_frozen_first_and_the_recommendation_runs(
         (["--examples", 500, "--steps", 7], "multiple of the 5 rounds"),
         (["--examples", 500, "--batch-size", 501], "batch_size is 501"),
         (["--examples", 500, "--max-flops", -1], "max_flops is -1"),
+        (["--examples", 500, "--max-advantage", 30], "from 0 to 1"),
         (["--examples", 500, "--out", "plan.toml"], "only a fit can recommend"),
         (["--examples", 500, "--fit", "missing"], "No such file"),
         (["--examples", 500, "--fit", __file__], "is damaged or is no fit"),

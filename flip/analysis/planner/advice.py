@@ -14,6 +14,7 @@ from flip.errors import InputError
 BATCH_REACH = 4
 # Gains below this are far within a prediction's error, and not worth more compute.
 LEAST_GAIN = 0.001
+ENOUGH_TRIALS = 6
 TUNING_WARNING = (
     "Choosing settings by trying them on private data spends privacy: every run adds to the total, even one that is "
     "thrown away. Planning and pilots on public data spend none."
@@ -62,24 +63,36 @@ def predict_option(fit: Fit, option: Option) -> Prediction:
     _check_range("number of steps", option.steps, pilots.steps[0], pilots.steps[-1] * MOST_EXTRAPOLATION)
     _check_range("averaged noise-batch ratio", option.averaged_ratio, ratios[0], ratios[-1])
     outcome = surfaces(steps=option.steps, ratio=option.averaged_ratio)
-    return Prediction(option, outcome, margin(fit), tuple(_caveats(fit, option)))
+    error = margin(fit, extrapolated=option.steps > pilots.steps[-1])
+    return Prediction(option, outcome, error, tuple(_caveats(fit, option)))
 
 
-def margin(fit: Fit) -> float:
-    """The worst error on held-out runs, or with none, in cross-validation; at least the evaluation set's own error."""
-    errors = fit.held_out_errors() or fit.left_out_errors() or fit.second_half_errors()
-    return max(errors.worst_score if errors else 0, 0.5 / math.sqrt(fit.setup.evaluated))
+def margin(fit: Fit, *, extrapolated: bool) -> float:
+    """The worst error on held-out runs; while they are few, in cross-validation too. At least the sampling error."""
+    held_out = fit.held_out_errors()
+    few = held_out is None or held_out.count < ENOUGH_TRIALS
+    errors = [
+        held_out,
+        fit.left_out_errors() if few else None,
+        fit.second_half_errors() if few or extrapolated else None,
+    ]
+    return max([0.5 / math.sqrt(fit.setup.evaluated), *(each.worst_score for each in errors if each)])
 
 
 def frontier(
-    fit: Fit, bases: Sequence[Option], caps: Caps, on_try: Callable[[], object] = lambda: None
+    fit: Fit,
+    bases: Sequence[Option],
+    caps: Caps,
+    batch_sizes: Sequence[int] = (),
+    steps: Sequence[int] = (),
+    on_try: Callable[[], object] = lambda: None,
 ) -> list[Prediction]:
     """By rising compute, each run that would score more than all cheaper ones. The last is the recommendation."""
     refusal = "no run in the fitted range of batch sizes and steps is within the caps and the clients' sizes"
     searched: list[tuple[Option, float]] = []
     for base in bases:
         try:
-            searched += _schedules(fit, base, caps)
+            searched += _schedules(fit, base, caps, batch_sizes, steps)
         except OutsideFit as error:
             refusal = str(error)
     best: list[Prediction] = []
@@ -100,17 +113,20 @@ def frontier(
     return best
 
 
-def _schedules(fit: Fit, base: Option, caps: Caps) -> Iterator[tuple[Option, float]]:
-    """Each with the score that it would have under the least fitted noise, which needs no calibration."""
+def _schedules(
+    fit: Fit, base: Option, caps: Caps, batch_sizes: Sequence[int], steps: Sequence[int]
+) -> Iterator[tuple[Option, float]]:
+    """Those given, or a spread over the fit. Each has its score under the least fitted noise, as a quick bound."""
     variant, surfaces = _variant_for(fit, base.config)
     pilots, rounds = fit.setup, base.config.rounds
-    batch_sizes = (math.ceil(pilots.batch_size * BATCH_REACH ** (half / 2)) for half in range(-2, 3))
+    spread = (math.ceil(pilots.batch_size * BATCH_REACH ** (half / 2)) for half in range(-2, 3))
     longest = int(pilots.steps[-1] * MOST_EXTRAPOLATION) // rounds
-    for batch_size in sorted({min(each, *base.sizes) for each in batch_sizes}):
+    for batch_size in batch_sizes or sorted({min(each, *base.sizes) for each in spread}):
         most = most_local_steps(base, batch_size, caps)
-        for local_steps in sorted({min(most, longest >> halvings) for halvings in range(5)}):
-            if (steps := local_steps * rounds) >= pilots.steps[0]:
-                at_best = surfaces(steps=steps, ratio=variant.ratios[0]).score
+        lengths = {each // rounds for each in steps} or {min(most, longest >> halvings) for halvings in range(5)}
+        for local_steps in sorted(lengths):
+            if pilots.steps[0] / rounds <= local_steps <= longest:
+                at_best = surfaces(steps=local_steps * rounds, ratio=variant.ratios[0]).score
                 yield base.with_schedule(batch_size, local_steps), at_best
 
 
@@ -153,6 +169,11 @@ def _caveats(fit: Fit, option: Option) -> Iterator[str]:
         yield f"This is extrapolated from pilots of {pilots.steps[-1]:.0f} steps."
     if len(option.sizes) != pilots.clients or max(option.sizes) > 1.1 * min(option.sizes):
         yield f"The pilots had {pilots.clients} clients of equal size, and these differ."
+    if option.epochs > 2 * (epochs := pilots.steps[-1] * pilots.batch_size * pilots.clients / pilots.examples):
+        yield f"It makes {option.epochs:.0f} passes over the data and the pilots made {epochs:.0f}, so it may overfit."
+    rounds = [pilots.rounds, *(RunConfig(**trial.settings).rounds for trial in fit.trials if trial.measured)]
+    if not min(rounds) <= config.rounds <= max(rounds):
+        yield f"No run with as {'few' if config.rounds < min(rounds) else 'many'} rounds was measured."
     tested = [trial.settings["batch_size"] for trial in fit.trials if trial.measured]
     if not tested:
         yield "No held-out run has tested this fit."

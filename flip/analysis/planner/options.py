@@ -1,13 +1,14 @@
 """What a batch size and a number of steps cost and how much noise they need. It reads no data and predicts no loss."""
 
+import logging
 import math
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 
 from flip.accounting import advantage
-from flip.accounting.error import choose_bands, relative_error
+from flip.accounting.error import relative_error
 from flip.analysis.choices import plan_of
 from flip.analysis.forecast import Forecast, Shape, Work, forecast_work
 from flip.config import RunConfig
@@ -19,6 +20,8 @@ SMALLEST_BATCH = 64
 LITTLE_GAIN = 0.1  # of the noise, for twice the compute
 MOST_EPOCHS = 50  # steps on a frozen encoder are so cheap that no cap on compute would bound them
 _MOST_SIZES_CALIBRATED = 8
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +35,8 @@ class Caps:
         for field in fields(self):
             if (value := getattr(self, field.name)) is not None:
                 check_positive(f"max_{field.name}", value)
+        if self.advantage and self.advantage > 1:
+            raise InputError(f"max_advantage is {self.advantage:g}: give a share from 0 to 1, such as 0.3 for 30%")
 
     @property
     def bound_compute(self) -> bool:
@@ -42,7 +47,7 @@ class Caps:
         return all(cap is None or amount <= cap for amount, cap in spent)
 
     def allow(self, option: "Option") -> bool:
-        return self.afford(option.cost) and (self.advantage is None or option.advantage <= self.advantage)
+        return self.afford(option.settled_cost) and (self.advantage is None or option.advantage <= self.advantage)
 
 
 @dataclass(frozen=True)
@@ -53,11 +58,12 @@ class Option:
     sizes: tuple[int, ...]
     shape: Shape
     length: float  # tokens in an example, on average
+    settle: Callable[[RunConfig], RunConfig] = lambda config: config  # chooses bands as a run would
 
     def with_schedule(self, batch_size: int, local_steps: int | None) -> "Option":
         """With no steps given, it keeps its passes over the data."""
         steps = {"local_steps": local_steps, "local_epochs": None} if local_steps else {}
-        return Option(self.config.replace(batch_size=batch_size, **steps), self.sizes, self.shape, self.length)
+        return replace(self, config=self.config.replace(batch_size=batch_size, **steps))
 
     @cached_property
     def _schedules(self) -> list[Schedule]:
@@ -84,12 +90,12 @@ class Option:
 
     @cached_property
     def settled(self) -> RunConfig:
-        """With the bands of correlated noise chosen."""
-        config, mechanism = self.config, self.config.mechanism()
-        if config.bands or not isinstance(mechanism, Banded):
-            return config
-        smallest = min(self._schedules, key=lambda each: each.examples)
-        return config.replace(bands=choose_bands(budget=config.budget(1), mechanism=mechanism, schedule=smallest))
+        return self.settle(self.config)
+
+    @property
+    def settled_cost(self) -> Forecast:
+        """With the buffers of correlated noise, which take a search to know."""
+        return replace(self, config=self.settled).cost
 
     @cached_property
     def plans(self) -> list[PrivacyPlan]:
@@ -150,7 +156,14 @@ def candidates(base: Option, caps: Caps, batch_sizes: Sequence[int], steps: Sequ
             options = [base.with_schedule(batch_size, most)] if most else []
         else:
             options = [base.with_schedule(batch_size, None)]
-        yield from filter(caps.allow, options)
+        for option in options:
+            try:
+                if option.plans and caps.allow(option):
+                    yield option
+            except InputError as error:  # too many bands for so large a batch, say
+                if batch_sizes:
+                    raise
+                logger.warning("No row for batches of %d: %s", batch_size, error)
 
 
 def doublings(first: int, most: int) -> list[int]:

@@ -5,22 +5,31 @@ import json
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import count, product
+from itertools import count
 from pathlib import Path
+from typing import Any
 
 import torch
 from filelock import FileLock, Timeout
 
 import flip
 from flip.analysis.forecast import read_shape
-from flip.analysis.planner.fit import FEWEST_RATIOS, FEWEST_ROUNDS, Fit, Outcome, Pilot, Setup, Variant
-from flip.analysis.planner.fit import learning_settings as settings_of
+from flip.analysis.planner.fit import (
+    FEWEST_RATIOS,
+    FEWEST_ROUNDS,
+    Fit,
+    Outcome,
+    Pilot,
+    Setup,
+    Variant,
+    learning_settings,
+)
 from flip.config import RunConfig
 from flip.engine.examples import Examples
-from flip.engine.learner import summed_loss
+from flip.engine.losses import summed_loss
 from flip.engine.optimizer import State
 from flip.engine.trainer import Trainer
 from flip.errors import Divergence, InputError, RunError
@@ -69,6 +78,9 @@ class Bench:
         config, train = self._config, self._checkpoint.tokenize(self._task.train)
         shards = partition(train.labels, kind="iid", clients=config.clients, alpha=1, seed=config.seed)
         return [self._model.learner.prepare(train.select(shard)) for shard in shards]
+
+    def mean_length(self) -> float:
+        return round(float(self._checkpoint.tokenize(self._task.train.at_most(5000, seed=0)).lengths.mean()), 1)
 
     def evaluate(self, weights: Weights) -> Outcome:
         score = self._model.evaluate(weights)[0][self._task.metrics[0]]
@@ -130,35 +142,40 @@ def run_pilots(
     on_round: Callable[[int, int], None] = lambda done, rounds: None,
 ) -> Fit:
     """A pilot that the folder holds already is not trained again, so the same call resumes or widens a grid."""
-    setup, ratios = _setup(grid.configs[0], task), sorted(set(grid.ratios))
+    setup = _setup(grid.configs[0], task)
     shapes = [read_shape(str(config.model)) for config in grid.configs]  # a wrong name fails before any training
-    in_all, done = len(grid.configs) * grid.seeds * len(ratios) * setup.rounds, count(1)
+    in_all, done = len(grid.configs) * grid.seeds * len(set(grid.ratios)) * setup.rounds, count(1)
     variants = []
     for config, shape in zip(grid.configs, shapes, strict=True):
-        settings, pilots, benches = settings_of(config, width=shape.width), [], {}
-        for seed, ratio in product(range(config.seed, config.seed + grid.seeds), ratios):
-            identity = json.dumps([setup.model_dump(), settings, seed, ratio], sort_keys=True)
-            file = folder / "pilots" / f"{hashlib.sha256(identity.encode()).hexdigest()[:24]}.json"
-            if (pilot := _read_pilot(file)) is None:
-                if seed not in benches:
-                    benches = {seed: Bench(config.replace(seed=seed), task, device)}
-                try:
-                    pilot = benches[seed].pilot(setup, ratio, lambda: on_round(next(done), in_all))
-                except (NotFinite, Divergence):
-                    raise RunError(f"the pilot of {config.model} at ratio {ratio:g} diverged: lower its rate") from None
-                replace_text(file, pilot.model_dump_json())
-            else:
-                on_round(max(next(done) for _ in pilot.losses), in_all)
-            logger.info(
-                "%s, train %s, rate %g, ratio %g: loss %.4f, %s %.4f",
-                *(config.model, config.train, settings["learning_rate"], ratio),
-                *(pilot.losses[-1], setup.metric, pilot.scores[-1]),
-            )
-            pilots.append(pilot)
-        sample = Checkpoint(str(config.model), config.max_length).tokenize(task.train.at_most(5000, seed=0))
-        length = round(sample.lengths.mean(), 1)
-        variants.append(Variant(settings=settings, shape=shape, length=length, pilots=tuple(pilots)))
+        settings, pilots = learning_settings(config, width=shape.width), []
+        for seed in range(grid.seeds):
+            bench = Bench(config.replace(seed=seed), task, device)
+            for ratio in sorted(set(grid.ratios)):
+                identity = json.dumps([setup.model_dump(), settings, seed, ratio], sort_keys=True)
+                file = folder / "pilots" / f"{hashlib.sha256(identity.encode()).hexdigest()[:24]}.json"
+                pilots.append(_kept_or_trained(file, bench, setup, ratio, lambda: on_round(next(done), in_all)))
+                _announce(settings, pilots[-1], setup.metric)
+        variants.append(Variant(settings=settings, shape=shape, length=bench.mean_length(), pilots=tuple(pilots)))
     return Fit(version=flip.__version__, setup=setup, monotone_loss=monotone_loss, variants=tuple(variants))
+
+
+def _kept_or_trained(file: Path, bench: Bench, setup: Setup, ratio: float, on_round: Callable[[], None]) -> Pilot:
+    with suppress(FileNotFoundError, ValueError):  # a damaged one is trained again
+        pilot = Pilot.model_validate_json(file.read_bytes())
+        for _ in pilot.losses:
+            on_round()
+        return pilot
+    try:
+        pilot = bench.pilot(setup, ratio, on_round)
+    except (NotFinite, Divergence):
+        raise RunError(f"the pilot at ratio {ratio:g} diverged: give lower learning_rates") from None
+    replace_text(file, pilot.model_dump_json())
+    return pilot
+
+
+def _announce(settings: dict[str, Any], pilot: Pilot, metric: str) -> None:
+    name = "{model}, train {train}, rate {learning_rate:g}".format(**settings)
+    logger.info("%s, ratio %g: loss %.4f, %s %.4f", name, pilot.ratio, pilot.losses[-1], metric, pilot.scores[-1])
 
 
 def _setup(config: RunConfig, task: Task) -> Setup:
@@ -183,11 +200,3 @@ def _setup(config: RunConfig, task: Task) -> Setup:
         rounds=config.rounds,
         local_steps=config.local_steps,
     )
-
-
-def _read_pilot(file: Path) -> Pilot | None:
-    """A damaged one is trained again."""
-    try:
-        return Pilot.model_validate_json(file.read_bytes())
-    except (FileNotFoundError, ValueError):
-        return None

@@ -27,7 +27,7 @@ def facts(option: Option) -> dict[str, Any]:
         "relative_error": option.relative_error,
         "flops": option.cost.flops,
         "seconds": option.cost.seconds,
-        "peak_bytes": option.cost.peak_bytes,
+        "peak_bytes": option.settled_cost.peak_bytes,
         "advantage": option.advantage,
     }
 
@@ -53,7 +53,7 @@ def option_row(option: Option) -> dict[str, str]:
         "Advantage": wording.percent_up(option.advantage),
         "FLOPs": _short(option.cost.flops, 1),
         "Minutes": f"{option.cost.seconds / 60:,.1f}",
-        "GB": f"{option.cost.peak_bytes / 1e9:.1f}",
+        "GB": f"{option.settled_cost.peak_bytes / 1e9:.1f}",
     }
 
 
@@ -114,10 +114,9 @@ def evidence(fit: Fit) -> list[str]:
     if errors := fit.held_out_errors():
         sentences.append(f"On {errors.count} held-out runs: {errors_text(errors)}.")
     if result := contest(fit):
-        verdict = "a tie" if result.is_tie else "a gain" if result.recommended > result.default else "a loss"
         sentences.append(
-            f"There the recommendation scored {result.recommended:.1%} and the default {result.default:.1%}, at no "
-            f"more compute: {verdict}."
+            f"At epsilon {result.epsilon:g} and no more compute, the recommendation scored {result.recommended:.1%} "
+            f"against {result.default:.1%} for flip's defaults on {result.baseline}: a {result.verdict}."
         )
     return sentences
 

@@ -6,12 +6,13 @@ import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from statistics import fmean
+from typing import Literal
 
 import torch
 
 from flip.accounting import epsilon_spent
 from flip.analysis.planner import advice
-from flip.analysis.planner.fit import FIT_FILE, Fit, Outcome, Trial, Variant
+from flip.analysis.planner.fit import FIT_FILE, Fit, Outcome, Trial, Variant, learning_settings
 from flip.analysis.planner.options import Caps
 from flip.analysis.planner.pilots import Bench
 from flip.config import DEFAULT_BATCH_SIZE, RunConfig
@@ -24,33 +25,35 @@ from flip.terms import Record
 
 DEFAULT, RECOMMENDED = "default", "recommended"
 STRICT_EPSILON = 1.0
-_REPEATS = 2  # of the default and of the recommendation
 _OF_THIS_MACHINE = {"task", "glue_dir", "data", "eval_data", "device", "token_budget", "out"}
 
 logger = logging.getLogger(__name__)
 
 
 class Contest(Record):
-    """The recommendation against flip's default schedule, at no more compute. Scores are means over the repeats."""
+    """The recommendation against flip's default schedule, at no more compute. Scores are means over the seeds."""
 
+    baseline: str  # the model and training mode that took flip's defaults
+    epsilon: float
     default: float
     recommended: float
     predicted_gain: float
-    spread: float  # the widest range among the repeats of one setting
+    spread: float  # the widest range among the seeds of one setting
     regret: float  # how far the recommendation fell short of the best run of that budget and compute
-    is_tie: bool  # the predicted or the measured gain is within the error
+    verdict: Literal["gain", "tie", "loss"]  # a gain must have been predicted, and be beyond the fit's error
 
 
 def save(fit: Fit, folder: Path) -> None:
     replace_text(folder / FIT_FILE, fit.model_dump_json() + "\n")
 
 
-def freeze(fit: Fit, config: RunConfig) -> Fit:
-    """Adds the runs to be made, with their predictions. `config` has the budget, and a seed that no pilot had."""
-    sizes, trials = shard_sizes(fit.setup.examples, "iid", fit.setup.clients), []
-    for name, chosen in _settings_to_try(fit, config, sizes):
+def freeze(fit: Fit, config: RunConfig, compared_examples: int | None = None) -> Fit:
+    """Adds the runs to be made, with their predictions. `config` has the data and the budget."""
+    smaller = config.replace(max_examples=compared_examples) if compared_examples else config
+    trials = []
+    for name, chosen in (*_contestants(fit, smaller), *_probes(fit, config)):
         try:
-            prediction = advice.predict(fit, chosen, sizes)
+            prediction = advice.predict(fit, chosen, sizes_of(fit, chosen))
         except advice.OutsideFit as reason:
             logger.warning("No held-out run %r: %s", name, reason)
             continue
@@ -61,28 +64,43 @@ def freeze(fit: Fit, config: RunConfig) -> Fit:
     return fit.model_copy(update={"trials": tuple(trials)})
 
 
-def _settings_to_try(fit: Fit, config: RunConfig, sizes: list[int]) -> Iterator[tuple[str, RunConfig]]:
-    default = config.replace(**fit.variants[0].settings, batch_size=min(DEFAULT_BATCH_SIZE, *sizes), local_epochs=1)
-    contestants = {DEFAULT: default}
-    try:
-        caps = Caps(flops=advice.predict(fit, default, sizes).option.cost.flops)
-        contestants[RECOMMENDED] = advice.frontier(fit, advice.fitted_options(fit, config, sizes), caps)[
-            -1
-        ].option.config
-    except advice.OutsideFit as reason:
-        logger.warning("No held-out run %r: %s", RECOMMENDED, reason)
-    for repeat in range(_REPEATS):
-        yield from ((name, each.replace(seed=config.seed + repeat)) for name, each in contestants.items())
+def sizes_of(fit: Fit, config: RunConfig) -> list[int]:
+    return shard_sizes(min(config.max_examples or fit.setup.examples, fit.setup.examples), "iid", fit.setup.clients)
 
-    pilots = fit.setup
-    a_round = math.ceil(pilots.steps[-1] / 2 / config.rounds)
+
+def _contestants(fit: Fit, config: RunConfig) -> Iterator[tuple[str, RunConfig]]:
+    """With as many new seeds as the pilots had. The default is the first variant with flip's own settings."""
+    sizes, seeds = sizes_of(fit, config), {pilot.seed for pilot in fit.variants[0].pilots}
+    try:
+        usual = next(filter(_has_usual_settings, fit.variants), None)
+        if usual is None:
+            raise advice.OutsideFit("no pilot has flip's default settings")
+        default = config.replace(**usual.settings, batch_size=min(DEFAULT_BATCH_SIZE, *sizes), local_epochs=1)
+        caps = Caps(flops=advice.predict(fit, default, sizes).option.cost.flops)
+        best = advice.frontier(fit, advice.fitted_options(fit, config, sizes), caps)[-1]
+    except advice.OutsideFit as reason:
+        logger.warning("The recommendation is not compared with the default: %s", reason)
+        return
+    for seed in range(len(seeds), 2 * len(seeds)):
+        yield DEFAULT, default.replace(seed=seed)
+        yield RECOMMENDED, best.option.config.replace(seed=seed)
+
+
+def _probes(fit: Fit, config: RunConfig) -> Iterator[tuple[str, RunConfig]]:
+    """Short runs on the pilots' shards, so that only the budget or the batch size differs. Noise and draws are new."""
+    pilots, sizes = fit.setup, sizes_of(fit, config)
+    smaller, larger = math.ceil(pilots.batch_size / advice.BATCH_REACH), pilots.batch_size * advice.BATCH_REACH
+    local_steps = math.ceil(max(pilots.steps[0], pilots.steps[-1] / 5) / config.rounds)
     for variant in fit.variants:
-        base = config.replace(**variant.settings, batch_size=pilots.batch_size, local_steps=a_round)
+        base = config.replace(**variant.settings, batch_size=pilots.batch_size, local_steps=local_steps)
         yield "strict budget", base.replace(epsilon=STRICT_EPSILON)
-        smaller, larger = math.ceil(pilots.batch_size / advice.BATCH_REACH), pilots.batch_size * advice.BATCH_REACH
         for name, batch_size in (("smaller batch", smaller), ("larger batch", min(larger, *sizes))):
-            resized = base.replace(batch_size=batch_size, local_steps=math.ceil(a_round / 2))
-            yield name, _at_a_middle_ratio(resized, variant, sizes)
+            yield name, _at_a_middle_ratio(base.replace(batch_size=batch_size), variant, sizes)
+
+
+def _has_usual_settings(variant: Variant) -> bool:
+    plain = RunConfig(**{name: variant.settings[name] for name in ("model", "train", "max_length")})
+    return variant.settings == learning_settings(plain, width=variant.shape.width)
 
 
 def _at_a_middle_ratio(config: RunConfig, variant: Variant, sizes: list[int]) -> RunConfig:
@@ -130,15 +148,21 @@ def contest(fit: Fit) -> Contest | None:
         got.score
         for trial, got in done
         if trial.name not in scores
+        and trial.settings.get("max_examples") == default.settings.get("max_examples")
         and trial.flops <= default.flops
         and trial.settings["epsilon"] <= default.settings["epsilon"]
     ]
     spread = max(max(each) - min(each) for each in scores.values())
     predicted_gain = recommended.predicted.score - default.predicted.score
+    error = max(errors.mean_score, spread)
+    gain = means[RECOMMENDED] - means[DEFAULT]
     return Contest(
-        **means,
+        baseline="{model}, train {train}".format(**default.settings),
+        epsilon=default.settings["epsilon"],
+        default=means[DEFAULT],
+        recommended=means[RECOMMENDED],
         predicted_gain=predicted_gain,
         spread=spread,
         regret=max([*rivals, *means.values()]) - means[RECOMMENDED],
-        is_tie=predicted_gain <= errors.mean_score or abs(means[RECOMMENDED] - means[DEFAULT]) <= spread,
+        verdict="loss" if gain < -spread else "gain" if min(gain, predicted_gain) > error else "tie",
     )

@@ -1,29 +1,40 @@
 import pytest
 
 from flip.analysis.choices import plan_of
-from flip.analysis.planner import advice
+from flip.analysis.planner import advice, validation
+from flip.analysis.planner.fit import Outcome, Trial
 from flip.analysis.planner.options import Caps
 from flip.config import RunConfig
+from flip.mechanism import PrivacyPlan
+from flip.terms import Terms
 from tests.analysis.planner.synthetic import synthetic_fit, true_loss, true_score
 
 FIT = synthetic_fit()
 SIZES = [3000] * 4
-BUDGET = RunConfig(accountant="rdp", epsilon=2)  # the quickest to calibrate
+BUDGET = RunConfig(epsilon=2)
 RUN = BUDGET.replace(model="small", learning_rate=0.0123, batch_size=256, local_steps=10)
 
 
-def true_ratio(config):
-    return plan_of(config, 1, 3000).noise_multiplier / config.batch_size / 2
+def true_ratio(config, calibrate=plan_of):
+    return calibrate(config, 1, 3000).noise_multiplier / config.batch_size / 2
 
 
 def test_a_prediction_is_the_law_at_the_noise_that_the_budget_needs():
     prediction = advice.predict(FIT, RUN, SIZES)
     assert prediction.outcome.loss == pytest.approx(true_loss("small", 50, true_ratio(RUN)), rel=0.03)
     assert prediction.low < true_score("small", 50, true_ratio(RUN)) < prediction.high
-    assert prediction.caveats == ("No held-out run has tested this fit.",)
+    assert prediction.caveats == ("No run with as few rounds was measured.", "No held-out run has tested this fit.")
 
 
-def test_the_recommendation_is_near_the_true_best_and_the_model_follows_the_cap():
+def rough_plan(config, client, examples):
+    """Noise of the right form, with no calibration to wait for."""
+    schedule = Terms.from_config(config, client).schedule(examples)
+    noise = 0.7 + 2 * schedule.sample_rate * schedule.steps**0.5
+    return PrivacyPlan.of(schedule, config.mechanism(), clip_norm=1, noise_multiplier=noise)
+
+
+def test_the_recommendation_is_near_the_true_best_and_the_model_follows_the_cap(monkeypatch):
+    monkeypatch.setattr("flip.analysis.planner.options.plan_of", rough_plan)
     for flops, expected in ((1e10, "small"), (1e12, "large")):
         bases = advice.fitted_options(FIT, BUDGET, SIZES)
         best = advice.frontier(FIT, bases, Caps(flops=flops))[-1].option
@@ -35,7 +46,7 @@ def test_the_recommendation_is_near_the_true_best_and_the_model_follows_the_cap(
             for local_steps in (2, 6, 30)
         ]
         scores = [
-            true_score(each.config.model, each.steps, true_ratio(each.config))
+            true_score(each.config.model, each.steps, true_ratio(each.config, rough_plan))
             for each in [best, *rivals]
             if each.cost.flops <= flops
         ]
@@ -65,9 +76,23 @@ def test_a_question_outside_the_fit_is_refused(changes, message):
     ("changes", "sizes", "caveat"),
     [
         ({"local_steps": 30}, SIZES, "extrapolated from pilots of 80 steps"),
+        ({"batch_size": 1000, "local_steps": 16}, SIZES, "27 passes over the data and the pilots made 7"),
         ({"task": "qnli"}, SIZES, "other data is untested"),
         ({"clients": 2}, SIZES[:2], "4 clients of equal size"),
     ],
 )
 def test_a_question_at_its_edge_is_flagged(changes, sizes, caveat):
     assert caveat in advice.predict(FIT, RUN.replace(**changes), sizes).caveats[0]
+
+
+@pytest.mark.parametrize(
+    ("predicted", "measured", "verdict"), [(0.85, 0.85, "gain"), (0.801, 0.85, "tie"), (0.81, 0.7, "loss")]
+)
+def test_a_gain_over_the_default_must_be_predicted_and_a_loss_always_counts(predicted, measured, verdict):
+    def trial(name, *scores):
+        predicted, measured = (Outcome(loss=1, score=score) for score in scores)
+        settings = {"model": "small", "train": "full", "epsilon": 6}
+        return Trial(name=name, settings=settings, flops=1, predicted=predicted, measured=measured)
+
+    trials = (trial("default", 0.8, 0.8), trial("recommended", predicted, measured))
+    assert validation.contest(FIT.model_copy(update={"trials": trials})).verdict == verdict
