@@ -1,12 +1,19 @@
 """Report: what an auditor needs, to read or to download."""
 
+import json
+import subprocess
+import sys
+from pathlib import Path
+
 import streamlit as st
 
 from flip.analysis import prose
+from flip.analysis.audit import record
 from flip.analysis.document import markdown_text, to_html_fragment
 from flip.analysis.report import Report, build_report
 from flip.analysis.totals import Survey
 from flip.analysis.verify import mismatches
+from flip.errors import RunError
 from flip.run_index import known_runs
 from flip.runs import RunFolder
 from flip.ui.parts import choose_run, explaining, runs_directory
@@ -14,7 +21,7 @@ from flip.ui.parts import choose_run, explaining, runs_directory
 _DOWNLOADS: dict[prose.Format, str] = {"html": "HTML", "md": "Markdown", "json": "JSON"}
 
 
-def show(report: Report) -> None:
+def show(report: Report, path: Path) -> None:
     with st.container(horizontal=True):
         for format, name in _DOWNLOADS.items():
             text = prose.render(report, format)
@@ -24,10 +31,32 @@ def show(report: Report) -> None:
             st.error(f"This run's record does not verify, so do not rely on it: {markdown_text('; '.join(found))}")
         else:
             st.success("This run's epsilons and risk figures were recomputed from the recorded plans, and agree.")
+        with explaining():
+            show_audit(report, path)
     st.html(to_html_fragment(prose.sections(report)))
+
+
+def show_audit(report: Report, path: Path) -> None:
+    if audit := record.decisive(report.audits):
+        say = {"violation": st.error, "inconclusive": st.warning, "no violation found": st.info}[audit.verdict]
+        say(f"Audit: {markdown_text(record.conclusion(audit))}")
+    about = "Attacks this run's settings with synthetic canaries. It trains on no real example and spends no budget."
+    if st.button("Audit again" if audit else "Audit this run's settings", help=about):
+        with st.spinner("Training on canaries", show_time=True):
+            run_audit(path)
+        st.rerun()
+
+
+def run_audit(path: Path) -> None:
+    """In a process of its own, which adds its result to the run's folder."""
+    command = [sys.executable, "-P", "-m", "flip", "audit", str(path), "--json"]
+    printed = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False).stdout
+    result = json.loads(printed) if printed else {"error": "the audit ended without a word: try flip audit"}
+    if "error" in result:
+        raise RunError(result["error"])
 
 
 folders = known_runs(runs_directory())
 if path := choose_run([folder.path for folder in folders]):
     with explaining():
-        show(build_report(RunFolder(path).read(), Survey.of(folders)))
+        show(build_report(RunFolder(path).read(), Survey.of(folders)), path)
