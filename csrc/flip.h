@@ -86,7 +86,7 @@ int flip_clip_factors(const double* squared_norms, int64_t examples, double clip
 
 // Multiplies each row by its example's factor, where a factor of 0 gives 0 even for NaN. The products go to `scaled`,
 // and their column sums are added to `sums`; either may be null. With no `scaled`, the rows whose factor is 0 are
-// cleared in the matrix itself.
+// cleared in the matrix itself. With no `owners`, each row has its own factor.
 int flip_weigh_rows(FlipMatrix matrix, const float* factors, const int64_t* owners, void* scaled, float* sums,
                     float* partials,  // parts x width
                     int64_t parts, void* stream);

@@ -45,7 +45,7 @@ CONTENDERS: dict[str, Callable[..., Step]] = {
     "stock non-private": stock_step,
     "stock non-private, sorted": stock_step,
 }
-PEER_TOKEN_BUDGETS = [131072, 65536, 32768, 16384, 8192, 4096, 2048, 1024, 512, 256]
+PEER_TOKEN_BUDGETS = [65536, 32768, 16384, 8192, 4096, 2048, 1024, 512, 256]
 HEADER = """| Workload | Step | ms | Tokens a second | flip's speed / this (range) | Peak MB | flip's peak / this |
 |---|---|---|---|---|---|---|"""
 
@@ -135,7 +135,7 @@ def timed(step: Step, token_budget: int | None, device: torch.device, clock: Clo
 def fastest_budget(step: Step, work: Workload, clock: Clock) -> int:
     """A peer with sorted micro-batches gets whichever size of them suits it best."""
     padded = len(work.batch) * work.batch.lengths.max()
-    smallest, largest = (4096, 131072) if work.device.type == "cuda" else (padded / 64, 8192)
+    smallest, largest = (4096, 65536) if work.device.type == "cuda" else (padded / 64, 8192)
     budgets = [budget for budget in PEER_TOKEN_BUDGETS if smallest <= budget <= min(largest, 2 * padded - 1)]
     return min(budgets, key=lambda budget: min(timed(step, budget, work.device, clock) for _ in range(2)))
 

@@ -75,7 +75,7 @@ FLIP_KERNEL weigh_rows(Matrix<T> matrix, const float* factors, const int64_t* ow
   float sums[kSize] = {};
   for (int64_t row = strip.group * kWarps + warp(); row < matrix.rows; row += parts * kWarps) {
     const Pack<T> pack = scaled.data || partials ? matrix.load(row, strip.column()) : Pack<T>{};
-    const float factor = factors[owners[row]];
+    const float factor = factors[owners ? owners[row] : row];
     Pack<T> products = {};
     if (factor != 0) {
 #pragma unroll

@@ -97,21 +97,23 @@ class BackpropLearner:
     def clips_in_bfloat16(self, label_type: DTypeLike) -> bool:
         """Only if it was asked for, and on this device no example's gradient then depends on the others."""
         if self._reduced_dtype and self._may_clip_reduced is None:
-            self._may_clip_reduced, passed = True, False
+            self._may_clip_reduced, cause = True, "the check was interrupted"
             try:
-                with rounding_by_row(self._device):
-                    passed = norms_ignore_neighbours(
-                        self._squared_norms, made_up_examples(self._config, self.token_budget, label_type)
-                    )
+                cause = self._cause_against_bfloat16(label_type)
             finally:
-                self._may_clip_reduced = passed
-            if not passed:
-                logger.warning(
-                    "Private steps run in fp32, which is slower: in bf16 on %s, an example's gradient depends on the "
-                    "examples beside it, and that would weaken the guarantee",
-                    self._device,
-                )
+                self._may_clip_reduced = not cause
+            if cause:
+                logger.warning("Private steps run in fp32, which is slower. In bf16 on %s, %s", self._device, cause)
         return bool(self._may_clip_reduced)
+
+    def _cause_against_bfloat16(self, label_type: DTypeLike) -> str:
+        examples = made_up_examples(self._config, self.token_budget, label_type)
+        try:
+            with rounding_by_row(self._device):
+                is_sound = norms_ignore_neighbours(self._squared_norms, examples)
+        except RuntimeError as error:  # cuBLAS may have no kernel that leaves its sums whole
+            return "a trial step failed: " + str(error).partition("\n")[0]
+        return "" if is_sound else "an example's gradient depends on those beside it, which would weaken the guarantee"
 
     def _squared_norms(self, examples: Examples) -> Tensor:
         """Of examples that stand shortest first. Nothing is added to the gradient."""

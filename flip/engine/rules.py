@@ -82,7 +82,6 @@ class FormedGradients:
 
     total: Tensor
     grads: Tensor  # examples x the shape of `total`
-    rows: Rows
     kernels: Kernels
     first: int = 0
 
@@ -90,8 +89,7 @@ class FormedGradients:
         self.kernels.add_squares(totals[self._examples], self.grads)
 
     def accumulate(self, factors: Tensor) -> None:
-        owners = self.rows.one_each.owners[self._examples]
-        self.kernels.weigh_rows(self.grads.flatten(1), factors, owners, self.total.view(-1), False)
+        self.kernels.weigh_rows(self.grads.flatten(1), factors[self._examples], None, self.total.view(-1), False)
 
     @property
     def _examples(self) -> slice:
@@ -172,9 +170,13 @@ def linear_margins(columns: int, dtype: torch.dtype, *, on_gpu: bool) -> Margins
 
 
 def count_short(layer: Linear, rows: Rows) -> int:
-    """How many examples have rows that are smaller than the weight matrix. They stand first."""
+    """How many examples take the Gram form: those whose rows are smaller than the weight matrix. They stand first."""
     output_width, input_width = layer.weight.value.shape
-    return int(np.searchsorted(rows.lengths, input_width * output_width / (input_width + output_width)))
+    length = input_width * output_width / (input_width + output_width)
+    # A CPU forms gradients with several calls for each distinct length, which for LoRA's factors is most of the cost.
+    if not rows.on_gpu and min(input_width, output_width) <= 16:
+        length = max(length, 64)
+    return int(np.searchsorted(rows.lengths, length))
 
 
 def linear_gradients(
@@ -191,11 +193,11 @@ def linear_gradients(
         runs = (long.split_runs(widened(matrix[split:])) for matrix in (inputs, output_grads))
         for run_inputs, run_grads in zip(*runs, strict=True):
             if total.is_contiguous():
-                gradients.append(FormedGradients(total, run_grads.mT @ run_inputs, rows, kernels, first))
+                gradients.append(FormedGradients(total, run_grads.mT @ run_inputs, kernels, first))
             else:  # GPT-2 stores its weights transposed
-                gradients.append(FormedGradients(total.T, run_inputs.mT @ run_grads, rows, kernels, first))
+                gradients.append(FormedGradients(total.T, run_inputs.mT @ run_grads, kernels, first))
             if layer.bias:
-                gradients.append(FormedGradients(layer.bias.grad, run_grads.sum(1), rows, kernels, first))
+                gradients.append(FormedGradients(layer.bias.grad, run_grads.sum(1), kernels, first))
             first += len(run_inputs)
     return gradients
 
@@ -205,10 +207,10 @@ def layer_norm_gradients(
 ) -> FormedGradients:
     inputs, means, inverse_deviations = statistics
     grads = kernels.layer_norm_grads(inputs, means, inverse_deviations, output_grads, rows.offsets)
-    return FormedGradients(layer.grad, grads[:, : len(layer.grad)].contiguous(), rows, kernels)
+    return FormedGradients(layer.grad, grads[:, : len(layer.grad)].contiguous(), kernels)
 
 
 def bias_gradients(bias: Slot, output_grads: Tensor, rows: Rows, kernels: Kernels) -> FormedGradients:
     """For a layer whose weight is frozen."""
     sums = bias.grad.new_zeros(len(rows), len(bias.grad)).index_add_(0, rows.owners, widened(output_grads))
-    return FormedGradients(bias.grad, sums, rows, kernels)
+    return FormedGradients(bias.grad, sums, kernels)

@@ -85,6 +85,7 @@ def _clip_factors(kernels: Kernels, sample: Sample) -> Sequence[Tensor]:
 def _weigh_rows(kernels: Kernels, sample: Sample) -> Sequence[Tensor]:
     sums = sample.grads[0].to(torch.float32, copy=True)
     scaled = kernels.weigh_rows(sample.inputs, sample.factors, sample.owners, None, True)
+    kernels.weigh_rows(sample.grads[: len(sample.factors)].clone(), sample.factors, None, sums, False)
     return [scaled, kernels.weigh_rows(sample.grads.clone(), sample.factors, sample.owners, sums, False), sums]
 
 

@@ -52,15 +52,17 @@ class CudaKernels(NativeKernels):
         self._call("clip_factors", squared_norms, examples, clip_norm, inflation, factors)
         return factors
 
-    def weigh_rows(self, matrix: Tensor, factors: Tensor, owners: Tensor, sums: Tensor | None, scale: bool) -> Tensor:
+    def weigh_rows(
+        self, matrix: Tensor, factors: Tensor, owners: Tensor | None, sums: Tensor | None, scale: bool
+    ) -> Tensor:
         rows, width = matrix.shape
         parts = min(ceil(rows / 16), 512)
         result = torch.empty_like(matrix) if scale else matrix
         self._call(
             "weigh_rows",
             *self._matrices(matrix),
-            self._vector(factors, len(factors)),
-            self._vector(owners, rows, torch.int64),
+            self._vector(factors, rows if owners is None else len(factors)),
+            None if owners is None else self._vector(owners, rows, torch.int64),
             result.view(-1) if scale else None,
             *([None, None] if sums is None else [self._vector(sums, width), sums.new_empty(parts * width)]),
             parts,

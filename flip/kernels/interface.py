@@ -112,10 +112,13 @@ class Kernels(Protocol):
     def clip_factors(self, squared_norms: Tensor, clip_norm: float, inflation: float, dtype: torch.dtype) -> Tensor:
         """min(1, clip_norm / (norm * inflation + 1e-6)), and 0 for a norm that is not finite."""
 
-    def weigh_rows(self, matrix: Tensor, factors: Tensor, owners: Tensor, sums: Tensor | None, scale: bool) -> Tensor:
+    def weigh_rows(
+        self, matrix: Tensor, factors: Tensor, owners: Tensor | None, sums: Tensor | None, scale: bool
+    ) -> Tensor:
         """Add the rows, each times its owner's factor, to `sums`. Return those products, or the rows if not `scale`.
 
         A row whose factor is 0 comes back as zeros, even if it held NaN. It may be cleared in `matrix` itself.
+        With no `owners`, each row has its own factor.
         """
 
     def add_product(self, total: Tensor, left: Tensor, right: Tensor) -> None:

@@ -25,7 +25,7 @@ SCHEMAS = {
     "float sum_rounding, Tensor(b!) partials, int parts",
     "add_squares": "Tensor(a!) totals, Tensor grads",
     "clip_factors": "Tensor squared_norms, int examples, float clip_norm, float inflation, Tensor(a!) factors",
-    "weigh_rows": "Tensor(a!) matrix, Tensor factors, Tensor owners, Tensor(b!)? scaled, Tensor(c!)? sums, "
+    "weigh_rows": "Tensor(a!) matrix, Tensor factors, Tensor? owners, Tensor(b!)? scaled, Tensor(c!)? sums, "
     "Tensor(d!)? partials, int parts",
     "add_embedding_grads": "Tensor(a!) table, Tensor sorted_ids, Tensor order, Tensor output_grads, Tensor factors, "
     "Tensor owners, int padding_id, Tensor(b!) partials, int parts",

@@ -108,13 +108,16 @@ class TorchKernels:
         # NaN fails the comparison. So does a subnormal factor, which could round upwards by far more than the margin.
         return factors.clamp(max=1).where(factors >= torch.finfo(dtype).tiny, 0).to(dtype)
 
-    def weigh_rows(self, matrix: Tensor, factors: Tensor, owners: Tensor, sums: Tensor | None, scale: bool) -> Tensor:
+    def weigh_rows(
+        self, matrix: Tensor, factors: Tensor, owners: Tensor | None, sums: Tensor | None, scale: bool
+    ) -> Tensor:
         # 0 * NaN is NaN. Only on a CPU is it cheaper to look for such rows than to clear them.
-        if not (factors.is_cpu and factors.all()):
-            matrix = matrix.masked_fill((factors == 0)[owners, None], 0)
-        if sums is None and not scale:
+        has_zeros = not (factors.is_cpu and factors.numpy().all())
+        if not (has_zeros or scale or sums is not None):
             return matrix
-        row_factors = factors.index_select(0, owners)
+        row_factors = factors if owners is None else factors.index_select(0, owners)
+        if has_zeros:
+            matrix = matrix.masked_fill((row_factors == 0)[:, None], 0)
         if sums is not None:
             sums.addmv_(widened(matrix).T, row_factors)
         return (matrix * row_factors[:, None]).to(matrix.dtype) if scale else matrix

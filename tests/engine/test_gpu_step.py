@@ -68,7 +68,7 @@ def test_whole_steps_agree_with_the_cpu_engine(clipping, cuda_kernels, monkeypat
     model, examples = small_model(), random_examples(LENGTHS)
     monkeypatch.setattr("flip.engine.trainer.new_key", lambda: bytes(range(32)))
     # A last bit would tip a few values over to the grid's next step.
-    monkeypatch.setattr("flip.engine.trainer.grid_for", lambda _: 0.0, raising=False)
+    monkeypatch.setattr("flip.engine.trainer.grid_for", lambda _: 0.0)
     moves = []
     for learner in (
         BackpropLearner(copy.deepcopy(model), CPU, clipping=clipping),
