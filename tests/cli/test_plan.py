@@ -6,8 +6,8 @@ from typer.testing import CliRunner
 import flip
 from flip.analysis.choices import plan_of
 from flip.analysis.forecast import read_shape
-from flip.analysis.planner import pilots
-from flip.analysis.planner.fit import read_fit
+from flip.analysis.planner import advice, pilots, validation
+from flip.analysis.planner.fit import read_fit, shipped_fit
 from flip.analysis.planner.options import Option
 from flip.cli.main import app
 
@@ -108,6 +108,21 @@ def test_pilots_resume_predictions_are_frozen_first_and_the_recommendation_runs(
     [client, _] = sound_simulate(flip.RunConfig.from_file(file, out=tmp_path / "run")).clients
     assert (client.examples, client.steps, best["batch_size"]) == (300, best["steps"], 128)
     assert client.noise_multiplier == best["noise_multiplier"]
+
+
+def test_the_shipped_fit_has_two_models_and_was_within_a_tenth_on_held_out_runs():
+    fit = shipped_fit("sst2")
+    assert len({variant.settings["model"] for variant in fit.variants}) >= 2
+    errors = fit.held_out_errors()
+    assert errors.count >= 6
+    assert errors.mean_loss < 0.1
+    assert len({trial.settings["batch_size"] for trial in fit.trials}) >= 3
+    # The stored errors speak for today's fitting code only while it makes the predictions that were frozen.
+    for trial in fit.trials[::4]:
+        config = flip.RunConfig(task="sst2", **trial.settings)
+        again = advice.predict(fit, config, validation.sizes_of(fit, config))
+        assert again.outcome.loss == pytest.approx(trial.predicted.loss, rel=1e-3)
+        assert again.low - 1e-6 <= trial.measured.score <= again.high + 1e-6
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from flip.errors import InputError
 BATCH_REACH = 4
 # Gains below this are far within a prediction's error, and not worth more compute.
 LEAST_GAIN = 0.001
-ENOUGH_TRIALS = 6
+NEAR_SCORES = 0.05
 TUNING_WARNING = (
     "Choosing settings by trying them on private data spends privacy: every run adds to the total, even one that is "
     "thrown away. Planning and pilots on public data spend none."
@@ -63,20 +63,18 @@ def predict_option(fit: Fit, option: Option) -> Prediction:
     _check_range("number of steps", option.steps, pilots.steps[0], pilots.steps[-1] * MOST_EXTRAPOLATION)
     _check_range("averaged noise-batch ratio", option.averaged_ratio, ratios[0], ratios[-1])
     outcome = surfaces(steps=option.steps, ratio=option.averaged_ratio)
-    error = margin(fit, extrapolated=option.steps > pilots.steps[-1])
-    return Prediction(option, outcome, error, tuple(_caveats(fit, option)))
+    return Prediction(option, outcome, margin(fit, variant, outcome.score), tuple(_caveats(fit, option)))
 
 
-def margin(fit: Fit, *, extrapolated: bool) -> float:
-    """The worst error on held-out runs; while they are few, in cross-validation too. At least the sampling error."""
-    held_out = fit.held_out_errors()
-    few = held_out is None or held_out.count < ENOUGH_TRIALS
-    errors = [
-        held_out,
-        fit.left_out_errors() if few else None,
-        fit.second_half_errors() if few or extrapolated else None,
-    ]
-    return max([0.5 / math.sqrt(fit.setup.evaluated), *(each.worst_score for each in errors if each)])
+def margin(fit: Fit, variant: Variant, score: float) -> float:
+    """The worst error of the variant's tested predictions near this score, and at least the sampling error.
+
+    A model that is just leaving its plateau is far harder to predict than one that has settled.
+    """
+    tests = fit.tests_of(variant)
+    near = [(predicted, measured) for predicted, measured in tests if abs(predicted.score - score) <= NEAR_SCORES]
+    errors = (abs(predicted.score - measured.score) for predicted, measured in near or tests)
+    return max(0.5 / math.sqrt(fit.setup.evaluated), *errors)
 
 
 def frontier(

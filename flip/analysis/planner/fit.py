@@ -56,6 +56,9 @@ class Outcome(Record):
     score: Score
 
 
+Pairs = list[tuple[Outcome, Outcome]]  # predicted, and measured
+
+
 @dataclass(frozen=True)
 class Surfaces:
     loss: Surface
@@ -108,7 +111,7 @@ class Errors(Record):
     worst_score: float
 
     @classmethod
-    def of(cls, predicted_and_measured: list[tuple[Outcome, Outcome]]) -> Self | None:
+    def of(cls, predicted_and_measured: Pairs) -> Self | None:
         if not predicted_and_measured:
             return None
         losses = [abs(predicted.loss / measured.loss - 1) for predicted, measured in predicted_and_measured]
@@ -155,27 +158,38 @@ class Fit(Record):
         return Errors.of([(trial.predicted, trial.measured) for trial in self.trials if trial.measured])
 
     def left_out_errors(self) -> Errors | None:
-        """Of each inner ratio's curve, predicted with its pilots left out."""
-        pairs = []
-        for variant in self.variants:
-            rows = np.arange(len(variant.ratios))
-            for row in rows[1:-1]:
-                others = self._surfaces(variant, rows != row, self.setup.rounds)
-                pairs += self._against_pilots(others, variant, row, first_round=0)
-        return Errors.of(pairs)
+        return Errors.of([pair for variant in self.variants for pair in self._left_out(variant)])
 
     def second_half_errors(self) -> Errors | None:
-        """Of each curve's second half, extrapolated from its first."""
-        pairs, half = [], -(-self.setup.rounds // 2)
-        for variant in self.variants:
-            rows = np.arange(len(variant.ratios))
-            early = self._surfaces(variant, rows, half)
-            pairs += [pair for row in rows for pair in self._against_pilots(early, variant, int(row), first_round=half)]
-        return Errors.of(pairs)
+        return Errors.of([pair for variant in self.variants for pair in self._second_half(variant)])
 
-    def _against_pilots(
-        self, surfaces: Surfaces, variant: Variant, row: int, *, first_round: int
-    ) -> list[tuple[Outcome, Outcome]]:
+    @cached_property
+    def _cross_validation(self) -> list[Pairs]:
+        return [self._left_out(variant) + self._second_half(variant) for variant in self.variants]
+
+    def tests_of(self, variant: Variant) -> Pairs:
+        """Every prediction for the variant that has met a measurement which it was not made from."""
+        return self._cross_validation[self.variants.index(variant)] + [
+            (trial.predicted, trial.measured)
+            for trial in self.trials
+            if trial.measured and all(trial.settings.get(name) == value for name, value in variant.settings.items())
+        ]
+
+    def _left_out(self, variant: Variant) -> Pairs:
+        """Each inner ratio's curve, predicted with its pilots left out."""
+        rows, pairs = np.arange(len(variant.ratios)), []
+        for row in rows[1:-1]:
+            others = self._surfaces(variant, rows != row, self.setup.rounds)
+            pairs += self._against_pilots(others, variant, row, first_round=0)
+        return pairs
+
+    def _second_half(self, variant: Variant) -> Pairs:
+        """Each curve's second half, extrapolated from its first."""
+        rows, half = range(len(variant.ratios)), -(-self.setup.rounds // 2)
+        early = self._surfaces(variant, list(rows), half)
+        return [pair for row in rows for pair in self._against_pilots(early, variant, row, first_round=half)]
+
+    def _against_pilots(self, surfaces: Surfaces, variant: Variant, row: int, *, first_round: int) -> Pairs:
         curves = zip(self.setup.steps, variant.means("losses")[row], variant.means("scores")[row], strict=True)
         return [
             (surfaces(steps=steps, ratio=variant.ratios[row]), Outcome(loss=max(loss, 1e-9), score=score))
