@@ -3,7 +3,9 @@
 import logging
 import os
 import secrets
+import signal
 import sys
+import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -143,12 +145,15 @@ def _connected(for_its_processes: Mapping[str, str] = {}, **options: Any) -> Ite
             raise RunError("this process has started Ray already: call ray.shutdown(), and set RAY_ADDRESS instead")
         if for_its_processes:
             ray._private.ray_constants.ENABLE_RAY_CLUSTER = False  # read once, perhaps before flip set its variable
+        on_termination = signal.getsignal(signal.SIGTERM)
         try:
             with _environment(for_its_processes):
                 ray.init(runtime_env={"env_vars": in_workers}, logging_level=logging.ERROR, **options)
         except (OSError, RuntimeError, ValueError) as error:
             raise RunError(f"Ray cannot start: {error}") from error
         try:
+            if threading.current_thread() is threading.main_thread():
+                signal.signal(signal.SIGTERM, on_termination)  # Ray's own would end the run with a stack trace
             yield
         finally:
             ray.shutdown()
