@@ -11,8 +11,9 @@ setup: $(READY)
 demo: $(READY)
 	$(BIN)/flip simulate
 
+# The tests' models are too small to use a second thread, so each core takes files of its own.
 test: $(READY)
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: $(READY)
 	$(BIN)/ruff check .
