@@ -56,7 +56,7 @@ def show_advice(fit: Fit | None, best: Sequence[advice.Prediction]) -> dict[str,
         _say(_NO_WINNER)
     elif best:
         metric = fit.setup.metric
-        _table("\nThe best run for its compute, as predicted", [tables.frontier_row(each, metric) for each in best])
+        _table("\nThe best run for its compute, as predicted", tables.frontier_rows(best, metric))
         _say(tables.frontier_sentence(best))
         _say(f"\nRecommended: {tables.describe(best[-1], metric)}")
         _say(" ".join([*best[-1].caveats, *tables.evidence(fit)]))

@@ -78,10 +78,10 @@ def show_recommendation(fit: Fit, config: RunConfig, sizes: list[int]) -> None:
             st.write("**These settings are the best that the fit knows for this much compute.**")
         else:
             described = markdown_text(tables.describe(best[-1], fit.setup.metric))
-            st.write(f"**Recommended, for no more compute:** {described}")
+            st.write(f"**Best of the fit's models, for no more compute:** {described}")
             st.button("Apply the recommendation", on_click=_apply, args=(best[-1],))
         with st.expander("What more compute buys, and how far to trust this"):
-            st.table([tables.frontier_row(each, fit.setup.metric) for each in best], hide_index=True)
+            st.table(tables.frontier_rows(best, fit.setup.metric), hide_index=True)
             sentences = [tables.frontier_sentence(best), *best[-1].caveats, *tables.evidence(fit)]
             st.write(markdown_text(" ".join([*sentences, advice.TUNING_WARNING])))
 

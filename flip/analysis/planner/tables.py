@@ -1,6 +1,7 @@
 """The planner's answers as plain data and as words, for the terminal and the panel alike."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import PurePath
 from typing import Any
 
@@ -57,7 +58,13 @@ def option_row(option: Option) -> dict[str, str]:
     }
 
 
-def frontier_row(prediction: Prediction, metric: str) -> dict[str, str]:
+def frontier_rows(best: Sequence[Prediction], metric: str) -> list[dict[str, str]]:
+    """Leaves out a run if a better one costs nearly the same."""
+    kept = [each for each, better in pairwise(best) if better.option.cost.flops > 1.1 * each.option.cost.flops]
+    return [_frontier_row(each, metric) for each in (*kept, best[-1])]
+
+
+def _frontier_row(prediction: Prediction, metric: str) -> dict[str, str]:
     option = prediction.option
     return {
         "Model": PurePath(str(option.config.model)).name,
