@@ -2,6 +2,7 @@
 
 import shlex
 import sys
+from collections import Counter
 from typing import Self
 
 from rich import box
@@ -36,7 +37,7 @@ class Display(Observer):
         self._run_bar = self._bars.add_task("All steps", note="")
         self._client_bar = self._bars.add_task("", note="", visible=False)
         self._summary: Summary | None = None
-        self._turn: tuple[int, int] | None = None
+        self._unfinished: Counter[tuple[int, int]] = Counter()  # steps, by round and client
         self._time_left = ""
         self._absent: list[str] = []
         self._skips_told: set[Skip] = set()
@@ -71,13 +72,15 @@ class Display(Observer):
         self._bars.start()
 
     def stepped(self, client: int, progress: Progress) -> None:
-        if (summary := self._summary) and self._turn != (turn := (summary.rounds + 1, client)):
-            self._turn = turn
-            steps = summary.clients[client - 1].planned_steps // summary.planned_rounds
-            self._bars.reset(
-                self._client_bar, total=steps, description="Round {}, client {}".format(*turn), visible=True
-            )
-        self._bars.advance(self._client_bar)
+        if summary := self._summary:
+            turn, steps = (summary.rounds + 1, client), summary.clients[client - 1].planned_steps
+            self._unfinished[turn] += 1
+            taken, due = self._unfinished[turn], steps // summary.planned_rounds
+            if turn == min(each for each in self._unfinished if each[0] == turn[0]):  # two may be training
+                title = "Round {}, client {}".format(*turn)
+                self._bars.update(self._client_bar, completed=taken, total=due, description=title, visible=True)
+            if taken == due:
+                del self._unfinished[turn]
         self._show(progress)
 
     def advanced(self, progress: Progress) -> None:

@@ -42,6 +42,10 @@ class FlatParameters:
         model.to(device)
         self.named: dict[str, Tensor] = {name: model.get_parameter(name).data for name in names}
 
+    @property
+    def count_with_frozen(self) -> int:
+        return len(self.values) + len(self._frozen)
+
     def slot(self, *neighbours: Tensor) -> Slot:
         """One tensor, or several that are next to each other in a buffer, stacked along their first axis."""
         trained = neighbours[0].untyped_storage().data_ptr() == self.values.data_ptr()

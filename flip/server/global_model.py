@@ -1,10 +1,12 @@
 """The server's model: it scores weights on the public evaluation set, and exports them."""
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 
+from flip.engine.learner import Learner
 from flip.engine.recipe import Recipe
 from flip.errors import Divergence
 from flip.tasks.assembly import assemble
@@ -26,9 +28,10 @@ class GlobalModel:
         token_budget: int | None,
     ) -> None:
         self._task = task
-        self._assembly = assemble(
-            checkpoint, task.label_names, recipe, seed=seed, device=device, token_budget=token_budget
+        self._assemble = partial(
+            assemble, checkpoint, task.label_names, seed=seed, device=device, token_budget=token_budget
         )
+        self._assembly = self._assemble(recipe)
         self.learner = self._assembly.learner
         self.evaluation = {suffix: checkpoint.tokenize(split) for suffix, split in task.evaluation.items()}
         if self._assembly.wants_centre and self.evaluation:
@@ -38,6 +41,9 @@ class GlobalModel:
     def recipe(self) -> Recipe:
         """What a client needs to build the same model."""
         return self._assembly.recipe
+
+    def another_learner(self) -> Learner:
+        return self._assemble(self.recipe).learner
 
     def use_centre(self, centre: tuple[float, ...]) -> None:
         """A resumed run goes on with the centre that it began with, whatever the evaluation set gives now."""
