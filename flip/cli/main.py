@@ -1,5 +1,7 @@
 """The `flip` command."""
 
+import atexit
+import gc
 from typing import Annotated
 
 import typer
@@ -39,4 +41,7 @@ def overview(
 
 
 def main() -> None:
+    # The libraries make a million lasting objects. The collector would walk them often on import, and again at exit.
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)
     app(prog_name="flip")

@@ -33,6 +33,15 @@ class Examples:
             labels,
         )
 
+    @classmethod
+    def joined(cls, pieces: Sequence["Examples"]) -> Self:
+        return cls(
+            np.concatenate([piece.tokens for piece in pieces]),
+            np.concatenate([piece.token_types for piece in pieces]),
+            offsets_of(np.concatenate([piece.lengths for piece in pieces])),
+            np.concatenate([piece.labels for piece in pieces]),
+        )
+
     def __len__(self) -> int:
         return len(self.labels)
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from flip.errors import InputError
 from flip.tasks import hub
+from flip.tasks.files.limits import read_bounded
 from flip.tasks.task import Split, Task
 
 HUB_REPOSITORY = "nyu-mll/glue"
@@ -120,7 +121,7 @@ def _read_file(path: Path, layout: _Layout) -> Split:
 
 def _read_lines(path: Path) -> list[str]:
     try:
-        text = path.read_bytes().decode("utf-8-sig")
+        text = read_bounded(path).decode("utf-8-sig")
     except OSError as error:
         raise InputError(
             f"cannot read {path}: {error.strerror}. glue_dir must be the folder that holds {path.parent.name}/"
