@@ -1,11 +1,13 @@
-"""Time and peak memory of a deployed round, and of a simulation as its clients grow in number. Linux only.
+"""Time and peak memory of a deployed round, and of a simulation as it grows. Linux only.
 
 python -m experiments.bench_federation round [--model NAME]
 python -m experiments.bench_federation clients [--counts 4,100] [--engine local|ray]
+python -m experiments.bench_federation scale    # reads SST-2 from FLIP_GLUE_DIR
 """
 
 import argparse
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -14,7 +16,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from flip.config import GLUE_MODEL
+from flip.config import DEMO_MODEL, GLUE_MODEL
 
 FLIP = [sys.executable, "-m", "flip"]
 
@@ -81,9 +83,29 @@ def many_clients(folder: Path, counts: list[int], engine: str) -> None:
         print(f"{count:5} clients{gigabytes:7.3f} GB{seconds:6.0f} processor s", flush=True)
 
 
+def tenfold(folder: Path) -> None:
+    """Each of the larger jobs has ten times the steps."""
+    sst2 = Path(os.environ["FLIP_GLUE_DIR"]) / "SST-2"
+    header, rows = (sst2 / "train.tsv").read_text(encoding="utf-8").split("\n", 1)
+    (folder / "SST-2").mkdir()
+    (folder / "SST-2" / "train.tsv").write_text(f"{header}\n{rows * 10}", encoding="utf-8")
+    shutil.copy(sst2 / "dev.tsv", folder / "SST-2")
+    jobs = {
+        "SST-2": ["--local-steps=2"],
+        "ten times the rows": ["--local-steps=20", f"--glue-dir={folder}"],
+        "ten times the clients": ["--local-steps=2", "--clients=40"],
+        "ten times the rounds": ["--local-steps=2", "--rounds=50"],
+    }
+    for name, work in jobs.items():
+        gigabytes, seconds = follow(
+            ["simulate", "--task=sst2", f"--model={DEMO_MODEL}", *work, f"--out={folder / name}"]
+        )
+        print(f"{name:24}{gigabytes:6.2f} GB{seconds:6.0f} processor s", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["round", "clients"])
+    parser.add_argument("what", choices=["round", "clients", "scale"])
     parser.add_argument("--model", default=GLUE_MODEL)
     parser.add_argument("--counts", default="4,100")
     parser.add_argument("--engine", default="local")
@@ -92,6 +114,8 @@ def main() -> None:
         os.environ["FLIP_STATE_DIR"] = f"{folder}/state"
         if arguments.what == "round":
             deployed_round(Path(folder), arguments.model)
+        elif arguments.what == "scale":
+            tenfold(Path(folder))
         else:
             many_clients(Path(folder), [int(count) for count in arguments.counts.split(",")], arguments.engine)
 

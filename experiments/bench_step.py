@@ -15,7 +15,7 @@ import time
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
 from itertools import product
@@ -57,12 +57,13 @@ class Size:
     repeats: int
     batches: dict[str, tuple[int, int]]  # for each text, the examples on a CPU and on a GPU
     long_length: tuple[int, int] = (128, 128)  # likewise
+    vocabulary: int = 30522
 
 
 MODELS = {
     "2-layer": Size(2, 128, 15, {"short": (550, 4096), "long": (128, 1024)}),
     "bert-base": Size(12, 768, 7, {"short": (64, 2048), "long": (16, 256)}),
-    "gpt2": Size(12, 768, 3, {"long": (4, 16)}, long_length=(128, 1024)),
+    "gpt2": Size(12, 768, 3, {"long": (4, 16)}, long_length=(128, 1024), vocabulary=50257),
 }
 
 
@@ -88,7 +89,7 @@ def workload(model: str, text: str, device: torch.device, precision: Precision, 
     size, on_gpu = MODELS[model], device.type == "cuda"
     count = size.batches[text][on_gpu]
     batch = short_sentences(count, glue_dir) if text == "short" else random_text([size.long_length[on_gpu]] * count)
-    return Workload(model, size, batch, device, precision)
+    return Workload(model, size, replace(batch, tokens=batch.tokens % size.vocabulary), device, precision)
 
 
 def short_sentences(count: int, glue_dir: Path | None) -> Examples:
@@ -111,6 +112,7 @@ def build(contender: str, work: Workload) -> Step:
     """GPT-2 learns to predict the next token, and BERT to classify."""
     width = work.size.width
     sizes = {"num_hidden_layers": work.size.layers, "hidden_size": width, "num_attention_heads": width // 64}
+    sizes["vocab_size"] = work.size.vocabulary
     torch.manual_seed(0)
     model: torch.nn.Module
     with work.device:

@@ -1,6 +1,7 @@
 """The training steps that bench_step.py compares. All use Adam, fused, and no dropout."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -71,6 +72,21 @@ def stock_step(model: Any, batch: Examples, device: torch.device, precision: Pre
 def opacus_step(
     model: Any, batch: Examples, device: torch.device, precision: Precision, noise_multiplier: float = NOISE_MULTIPLIER
 ) -> Step:
+    trainer = opacus_trainer(
+        model, device, precision, batch_size=len(batch), noise_multiplier=noise_multiplier, learning_rate=LEARNING_RATE
+    )
+    return partial(trainer, batch)
+
+
+def opacus_trainer(
+    model: Any,
+    device: torch.device,
+    precision: Precision,
+    *,
+    batch_size: int,
+    noise_multiplier: float,
+    learning_rate: float,
+) -> Callable[[Examples, int | None], None]:
     from opacus.grad_sample import GradSampleModuleFastGradientClipping
     from opacus.optimizers import DPOptimizerFastGradientClipping
     from opacus.utils.fast_gradient_clipping_utils import DPLossFastGradientClipping
@@ -79,14 +95,14 @@ def opacus_step(
         model.to(device).train(), max_grad_norm=CLIP_NORM, use_ghost_clipping=True
     )
     optimizer = DPOptimizerFastGradientClipping(
-        torch.optim.Adam(module.parameters(), lr=LEARNING_RATE, fused=True),
+        torch.optim.Adam(module.parameters(), lr=learning_rate, fused=True),
         noise_multiplier=noise_multiplier,
         max_grad_norm=CLIP_NORM,
-        expected_batch_size=len(batch),
+        expected_batch_size=batch_size,
     )
     loss = DPLossFastGradientClipping(module, optimizer, torch.nn.CrossEntropyLoss())
 
-    def step(token_budget: int | None) -> None:
+    def step(batch: Examples, token_budget: int | None) -> None:
         pieces = list(padded_micro_batches(batch, token_budget, device))
         for number, (inputs, labels) in enumerate(pieces, start=1):
             # Opacus needs a row of positions for each example; BERT's default is one row for all.
