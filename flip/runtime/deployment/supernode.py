@@ -46,6 +46,7 @@ _EAGER_POLLS = 12
 
 def main(folder: SiteFolder) -> None:
     quieten_flower()
+    threading.excepthook = _start_again
     threading.Thread(target=_follow_parent, daemon=True).start()
     pin_bundle()
     _tell("protected", "")
@@ -216,6 +217,12 @@ def _follow_parent() -> None:
     """The pipe closes however the parent ends."""
     os.read(sys.stdin.fileno(), 1)
     os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _start_again(failure: threading.ExceptHookArgs) -> None:
+    """A refused heartbeat ends its thread, and the site would then run on as offline. A new start finds out why."""
+    _tell("notice", f"The connection failed ({failure.exc_type.__name__})")
+    os._exit(1)
 
 
 def _tell(kind: str, text: str) -> None:
