@@ -1,17 +1,15 @@
 """RunConfig: the whole request for a run. Flags, TOML files and Python all build this one object."""
 
-import difflib
 import os
 import shlex
-import tomllib
-from collections.abc import Mapping
 from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import tomli_w
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator, model_validator
 
+from flip.config_text import explain, read_toml
 from flip.engine.recipe import MAX_LORA_RANK, MAX_REPEATS, Clipping, Head, LearnerName, Precision, Recipe, TrainMode
 from flip.engine.settings import OptimizerName, OptimizerSettings, default_learning_rate
 from flip.errors import InputError
@@ -104,12 +102,12 @@ class RunConfig(BaseModel):
         try:
             super().__init__(**settings)
         except ValidationError as error:
-            raise InputError(_explain(error)) from None
+            raise InputError(explain(error, RunConfig.model_fields)) from None
 
     @classmethod
     def from_file(cls, path: Path | str, /, **overrides: Any) -> Self:
         """Read a TOML file. An override replaces the file's value, and the file's rival to it."""
-        settings = _read_toml(Path(path))
+        settings = read_toml(Path(path))
         for pair in [*_RIVALS, ("task", "data")]:
             if any(overrides.get(name) for name in pair):
                 settings = {name: value for name, value in settings.items() if name not in pair}
@@ -132,6 +130,14 @@ class RunConfig(BaseModel):
 
     def replace(self, **changes: Any) -> Self:
         return type(self)(**self.model_dump(exclude_unset=True) | changes)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _refuse_a_stray_switch(cls, value: Any, info: ValidationInfo) -> Any:
+        """pydantic would read `epsilon = true` as 1."""
+        if isinstance(value, bool) and cls.model_fields[info.field_name or ""].annotation is not bool:
+            raise ValueError("it takes a value, and is no switch")
+        return value
 
     @field_validator("epsilon", "labels", mode="before")
     @classmethod
@@ -257,40 +263,3 @@ class RunConfig(BaseModel):
         """The budget of one client of a private run. Clients count from 1."""
         values = self.epsilon if isinstance(self.epsilon, tuple) else (self.epsilon or DEFAULT_EPSILON,)
         return Budget(epsilon=values[client - 1 if len(values) > 1 else 0], delta=self.delta)
-
-
-def _read_toml(path: Path) -> dict[str, Any]:
-    try:
-        settings = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise InputError(f"cannot read the configuration {path}: {error.strerror}") from None
-    except ValueError as error:
-        raise InputError(f"{path} is not TOML in UTF-8: {error}") from None
-    named = {key.replace("-", "_"): value for key, value in settings.items()}
-    if len(named) < len(settings):
-        raise InputError(f"{path} has a key twice, with hyphens and with underscores: keep one")
-    return named
-
-
-def _explain(error: ValidationError) -> str:
-    """One line for each wrong field."""
-    by_field: dict[object, Mapping[str, Any]] = {}
-    for problem in error.errors():
-        field = problem["loc"][:1]
-        # A union reports a problem for each of its members; the deepest names the offending value.
-        if field not in by_field or len(problem["loc"]) > len(by_field[field]["loc"]):
-            by_field[field] = problem
-    return "\n".join(map(_explain_one, by_field.values()))
-
-
-def _explain_one(problem: Mapping[str, Any]) -> str:
-    if not problem["loc"]:
-        return str(problem["ctx"]["error"])
-    name = problem["loc"][0]
-    if problem["type"] == "extra_forbidden":
-        nearest = difflib.get_close_matches(name, RunConfig.model_fields, n=1)
-        remedy = f"did you mean {nearest[0]!r}?" if nearest else "see flip simulate --help"
-        return f"{name!r} is not a setting: {remedy}"
-    if name == "device":
-        return f"device is {problem['input']!r}: it should be auto, cpu, cuda or cuda:N"
-    return f"{name} is {problem['input']!r}: {problem['msg'].replace('Input', 'it').replace('String', 'it')}"

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from flip.config import RunConfig
 from flip.errors import Damage, InputError, RunError
-from flip.storage import DRAFT_SUFFIX, is_locked, replace_text, replacing
+from flip.storage import DRAFT_SUFFIX, append_line, is_locked, replace_text, replacing
 from flip.summary import Summary
 from flip.terms import Receipt, Record
 
@@ -173,7 +173,7 @@ class RunFolder:
         return self._read_lines(_ROUNDS, RoundRecord.model_validate_json)
 
     def add_audit(self, audit: Record) -> None:
-        """One appended line, which needs no lock: a run can be audited while it trains."""
+        """One appended line, outside the run's lock: a run can be audited while it trains."""
         self._append(_AUDITS, audit)
 
     def read_audits(self) -> list[dict[str, Any]]:
@@ -233,10 +233,7 @@ class RunFolder:
             file.write(message + "\n")
 
     def _append(self, name: str, record: Record) -> None:
-        with (self.path / name).open("a", encoding="utf-8") as file:
-            file.write(record.model_dump_json() + "\n")
-            file.flush()
-            os.fsync(file.fileno())
+        append_line(self.path / name, record.model_dump_json())
 
     def _read_lines(self, name: str, parse: Callable[[bytes], Line]) -> list[Line]:
         with self._reading(name) as path:

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -40,6 +41,11 @@ def replacing(path: Path) -> Iterator[Path]:
             _flush(written)
         draft.replace(path)
         _flush(path.parent)
+    except Exception as error:
+        # Libraries written in Rust give a full disk as an error of their own, with the system's number in its text.
+        if not isinstance(error, OSError) and (found := re.search(r"\(os error (\d+)\)", str(error))):
+            raise OSError(number := int(found[1]), os.strerror(number), str(path)) from error
+        raise
     finally:
         _remove(draft)
 
@@ -54,6 +60,20 @@ def replace_private_text(path: Path, text: str) -> None:
     with replacing(path) as draft:
         draft.touch(mode=0o600)
         draft.write_text(text, encoding="utf-8")
+
+
+def append_line(path: Path, line: str) -> None:
+    """Whole or not at all: on a full disk, a part of it would spoil the next line too."""
+    with path.open("ab", buffering=0) as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        before, rest = file.seek(0, os.SEEK_END), (line + "\n").encode()
+        try:
+            while rest:
+                rest = rest[file.write(rest) :]
+            os.fsync(file.fileno())
+        except OSError:
+            file.truncate(before)
+            raise
 
 
 def is_locked(path: Path) -> bool:

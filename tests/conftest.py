@@ -1,5 +1,6 @@
 """Only what a bare GPU machine has may be imported here: torch, numpy, transformers and pytest."""
 
+import gc
 import re
 from pathlib import Path
 
@@ -17,6 +18,10 @@ GPU = [pytest.param("gpu", marks=pytest.mark.gpu)] if torch.cuda.is_available() 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: runs on a CUDA device, in `make gpu-check`")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection walks the libraries' million objects
 
 
 @pytest.fixture(scope="session", autouse=True)

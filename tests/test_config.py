@@ -17,7 +17,7 @@ def test_the_accountant_picks_its_sampler(accountant, kind):
     ("settings", "message"),
     [
         ({"accountant": "fsrdp", "sampler": "poisson"}, "'fsrdp' does not cover sampler 'poisson'"),
-        ({"sampler": "epochs"}, "sampler is 'epochs': it should be 'poisson' or 'fixed'"),
+        ({"sampler": "epochs"}, "sampler 'epochs' is for correlated noise"),
         ({"adjacency": "zero-out"}, "adjacency is 'zero-out'"),
         ({"epsilon": 0}, "epsilon is 0: it should be greater than 0"),
         ({"epsilon": math.inf}, "epsilon is inf: it should be a finite number"),

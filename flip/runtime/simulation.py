@@ -14,6 +14,7 @@ from flip.runtime.observer import Observer
 from flip.runtime.preview import Preview, preview
 from flip.storage import state_home
 from flip.summary import Summary
+from flip.tasks import hub
 from flip.tasks.loading import load_task, with_absolute_paths
 
 if TYPE_CHECKING:
@@ -86,6 +87,7 @@ def _plan(config: RunConfig, observer: Observer) -> Preview:
 
 def _assemble(planned: Preview, origin: Origin | None = None) -> "ServerSide":
     # transformers takes seconds to import, which a dry run or a wrong setting should not wait for.
+    hub.model_folder(planned.planned.model, weights=True)
     from flip.runtime.server_side import ServerSide
 
     return ServerSide(planned, origin)

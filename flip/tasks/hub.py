@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import repo_info, snapshot_download
 
 from flip.errors import InputError
 
@@ -24,6 +24,7 @@ SMALL_FILES = [
     "sentencepiece.bpe.model",
 ]
 _WEIGHT_FILES = ["model.safetensors", "pytorch_model.bin"]
+_SECONDS_TO_ANSWER = 5
 
 
 def model_folder(name: str, *, weights: bool) -> Path:
@@ -62,6 +63,8 @@ def fetch(
     logger.info("Downloading %s from the Hugging Face hub", repository)
     cause = "the repository lacks the files"
     try:
+        # A download's own first request has no time limit, and behind some firewalls never ends.
+        repo_info(repository, repo_type=kind, timeout=_SECONDS_TO_ANSWER)
         for patterns in attempts:
             if is_complete(folder := Path(str(snapshot(allow_patterns=patterns)))):
                 return folder

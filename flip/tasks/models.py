@@ -51,24 +51,31 @@ class Checkpoint:
 
     def tokenize(self, split: Split) -> Examples:
         """Each example's tokens depend on its own text alone."""
-        has_types = getattr(self._config, "type_vocab_size", 1) > 1
-        tokens: list[list[int]] = []
-        token_types: list[list[int]] = []
-        for start in range(0, len(split), _TOKENISED_AT_ONCE):
-            encoded = self._tokenizer(
-                *(column[start : start + _TOKENISED_AT_ONCE] for column in split.columns),
-                truncation=True,
-                max_length=self.max_length,
-                return_attention_mask=False,
-            )
-            # GPT-2's tokenizer adds no token of its own, and no example may be empty.
-            new = [ids or [self._tokenizer.eos_token_id or 0] for ids in encoded["input_ids"]]
-            tokens += new
-            if has_types and "token_type_ids" in encoded:
-                token_types += encoded["token_type_ids"]
-            else:
-                token_types += [[0] * len(ids) for ids in new]
-        return replace(Examples.from_lists(tokens, token_types, np.asarray(split.labels)), template=self._template)
+        starts = range(0, len(split), _TOKENISED_AT_ONCE)
+        pieces = [self._tokenize(split, slice(start, start + _TOKENISED_AT_ONCE)) for start in starts or [0]]
+        return replace(Examples.joined(pieces), template=self._template)
+
+    def _tokenize(self, split: Split, rows: slice) -> Examples:
+        tokens, token_types = self._encode([column[rows] for column in split.columns])
+        # GPT-2's tokenizer adds no token of its own, and no example may be empty.
+        tokens = [ids or [self._tokenizer.eos_token_id or 0] for ids in tokens]
+        if token_types is None or getattr(self._config, "type_vocab_size", 1) <= 1:
+            token_types = [[0] * len(ids) for ids in tokens]
+        return Examples.from_lists(tokens, token_types, np.asarray(split.labels[rows]))
+
+    def _encode(self, columns: list[list[str]]) -> tuple[list[list[int]], list[list[int]] | None]:
+        """As calling the tokenizer would, less the offsets and the wrapping, which take half of its time."""
+        tokenizer = self._tokenizer
+        if not tokenizer.is_fast:
+            encoded = tokenizer(*columns, truncation=True, max_length=self.max_length)
+            return encoded["input_ids"], encoded.get("token_type_ids")
+        backend = tokenizer.backend_tokenizer
+        backend.no_padding()
+        backend.enable_truncation(self.max_length, direction=tokenizer.truncation_side)
+        backend.encode_special_tokens = tokenizer.split_special_tokens
+        encodings = backend.encode_batch_fast(columns[0] if len(columns) == 1 else list(zip(*columns, strict=True)))
+        has_types = "token_type_ids" in tokenizer.model_input_names
+        return [each.ids for each in encodings], [each.type_ids for each in encodings] if has_types else None
 
     @cached_property
     def _template(self) -> str:

@@ -12,8 +12,8 @@ from flip.config import DEMO_MODEL
 from flip.errors import InputError
 from flip.tasks.models import Checkpoint
 from flip.wording import rounded_up
+from tests.processes import FLIP, flags
 
-FLIP = [sys.executable, "-m", "flip"]
 ACCOUNT = ["account", "--examples", 16837, "--batch-size", 550, "--steps", 155]
 
 
@@ -22,10 +22,6 @@ def run(*arguments, status=0, **options):
     assert result.returncode == status, result.stderr
     assert "Traceback" not in result.stderr
     return result
-
-
-def flags(settings):
-    return [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
 
 
 @pytest.mark.parametrize("command", [[], ["simulate"], ["resume"], ["account"], ["inspect"], ["report"], ["dashboard"]])

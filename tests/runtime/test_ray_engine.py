@@ -14,8 +14,8 @@ from safetensors.torch import load_file
 import flip
 from flip.runtime import simulation
 from tests.models import flatten
+from tests.processes import LOOPBACK_ONLY, require
 
-LOOPBACK_ONLY = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
 # Every Python process of Ray's imports it, and notes each host that it turns to.
 NOTE_HOSTS = """
 import sys
@@ -34,8 +34,7 @@ sys.addaudithook(note)
 def test_ray_gives_the_model_of_the_local_engine_and_turns_to_no_other_host(settings, tmp_path):
     if not find_spec("ray"):
         pytest.skip("needs the extra `ray`")
-    if subprocess.run(["env", *LOOPBACK_ONLY, "true"], capture_output=True).returncode:
-        pytest.skip("needs unshare, ip and the right to make a network namespace")
+    require(LOOPBACK_ONLY)
     hosts = tmp_path / "hosts"
     (tmp_path / "sitecustomize.py").write_text(NOTE_HOSTS.format(file=str(hosts)))
     config = flip.RunConfig(**settings | {"epsilon": None, "no_privacy": True, "rounds": 2, "seed": 5})

@@ -3,11 +3,7 @@
 import json
 import os
 import shutil
-import socket
-import subprocess
 import sys
-import time
-from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -16,31 +12,12 @@ from playwright.sync_api import expect, sync_playwright
 
 from flip.run_index import known_runs
 from flip.runtime.launcher import Launch
+from tests.processes import free_port, serving
 
 pytestmark = pytest.mark.usefixtures("own_state")
 
 ROOT = Path(__file__).parents[2]
 QUIET_BROWSER = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
-@contextmanager
-def serving(port, *arguments, **options):
-    with subprocess.Popen([sys.executable, "-m", *map(str, arguments)], **options) as server:
-        try:
-            while True:
-                assert server.poll() is None
-                with socket.socket() as probe:
-                    if probe.connect_ex(("127.0.0.1", port)) == 0:
-                        break
-                time.sleep(0.1)
-            yield
-        finally:
-            server.terminate()
 
 
 @pytest.fixture
@@ -68,7 +45,7 @@ def test_a_practitioner_plans_launches_reloads_and_takes_the_report(page, checkp
         expect(page.locator("code", has_text=shown)).to_be_visible()
 
     try:
-        with serving(port, *dashboard):
+        with serving(port, [sys.executable, "-m", *dashboard]):
             page.goto(f"http://127.0.0.1:{port}")
             answer("Model", str(checkpoint), "--model")
             answer("Epsilon", "2.5", "--epsilon 2.5")
@@ -83,7 +60,7 @@ def test_a_practitioner_plans_launches_reloads_and_takes_the_report(page, checkp
             [folder] = known_runs(tmp_path / "runs")
             assert folder.is_busy()
             expect(page.get_by_text("Rounds finished")).to_be_visible()
-        with serving(port, *dashboard):  # a restarted dashboard does not touch the run either
+        with serving(port, [sys.executable, "-m", *dashboard]):  # a restarted dashboard does not touch the run either
             page.reload()
             expect(page.get_by_text("Completed", exact=True)).to_be_visible()
             page.get_by_text("Read the privacy report").click()
@@ -109,7 +86,7 @@ def test_a_practitioner_plans_launches_reloads_and_takes_the_report(page, checkp
 )
 def test_the_panel_listens_on_loopback_alone(command):
     port = free_port()
-    with serving(port, *command, port, cwd=ROOT):
+    with serving(port, [sys.executable, "-m", *command, port], cwd=ROOT):
         tables = [path.read_text() for path in map(Path, ["/proc/net/tcp", "/proc/net/tcp6"]) if path.exists()]
     sockets = [line.split() for table in tables for line in table.splitlines()]
     listening = {each[1] for each in sockets if each[3] == "0A" and each[1].endswith(f":{port:04X}")}

@@ -11,6 +11,7 @@ from flip.tasks.files.decoding import WINDOWS, decode
 from flip.tasks.files.delimited import read_delimited
 from flip.tasks.files.header import separate_header
 from flip.tasks.files.labels import read_classes, sorted_names
+from flip.tasks.files.limits import MAX_TEXT_CHARACTERS, read_bounded
 from flip.tasks.files.records import read_json, read_parquet
 from flip.tasks.files.table import Layout, Table
 from flip.tasks.files.workbook import read_workbook
@@ -92,7 +93,7 @@ def _read_clients(table: Table, position: int) -> tuple[list[int], tuple[str, ..
 def read_table(path: Path) -> Table:
     """The first bytes say more than the name does: Excel calls its tab-separated UTF-16 .txt, and others .xls."""
     try:
-        content = path.read_bytes()
+        content = read_bounded(path)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}. Give the path of a data file") from None
     suffix = path.suffix.lower()
@@ -118,6 +119,8 @@ def check_texts(table: Table, position: int) -> None:
             "Fill it in or remove the row"
         )
     for row in table.rows:
+        if len(row.cells[position]) > MAX_TEXT_CHARACTERS:
+            raise table.error(row.number, f"the text has over {MAX_TEXT_CHARACTERS:,} characters. Shorten it")
         # JSON can spell one, and tokenizers fail on it.
         if _HALF_CHARACTER.search(row.cells[position]):
             raise table.error(row.number, "the text holds half a character, such as a cut emoji. Remove its \\u escape")

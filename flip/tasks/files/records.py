@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from flip.errors import InputError
+from flip.tasks.files.limits import check_size
 from flip.tasks.files.table import Table, make_row
 
 _SPACE = re.compile(r"[\s\ufeff]*")
@@ -25,8 +26,13 @@ def read_parquet(path: Path, content: bytes) -> Table:
     from pyarrow import parquet
 
     try:
-        table = parquet.ParquetFile(pyarrow.BufferReader(content)).read()
+        file = parquet.ParquetFile(pyarrow.BufferReader(content))
+        groups = map(file.metadata.row_group, range(file.num_row_groups))
+        check_size(path, sum(group.total_byte_size for group in groups), " unpacked")
+        table = file.read()
         records = table.to_pylist()
+    except InputError:
+        raise
     except (pyarrow.ArrowException, OSError, ValueError):
         raise InputError(f"{path} is damaged or is not Parquet: export it again") from None
     if len(set(table.column_names)) < len(table.column_names):

@@ -5,9 +5,11 @@ import warnings
 from contextlib import closing
 from pathlib import Path
 from typing import Any
+from zipfile import ZipFile
 
 from flip.errors import InputError
 from flip.tasks.files import clues
+from flip.tasks.files.limits import check_size
 from flip.tasks.files.table import Row, Table, make_row
 
 
@@ -35,13 +37,14 @@ def _read_sheets(path: Path, content: bytes) -> dict[str, list[Row]]:
     import openpyxl  # slow to import
 
     try:
+        check_size(path, sum(part.file_size for part in ZipFile(io.BytesIO(content)).infolist()), " unpacked")
         # openpyxl warns of each style and extension that it skips.
         with (
             warnings.catch_warnings(action="ignore"),
             closing(openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True)) as workbook,
         ):
             return {sheet.title: _read_rows(sheet) for sheet in workbook.worksheets}
-    except ImportError:
+    except (ImportError, InputError):
         raise
     except Exception:  # the zip and XML parsers each have errors of their own
         raise InputError(f"{path} is a zip archive but no sound xlsx workbook: unpack it, or save it as xlsx") from None

@@ -5,7 +5,6 @@ import io
 import json
 import os
 import signal
-import socket
 import ssl
 import subprocess
 import sys
@@ -40,6 +39,7 @@ from flip.runtime.launcher import Launch
 from flip.runtime.observer import Observer
 from flip.tasks.demo import load_demo
 from tests.models import flatten
+from tests.processes import free_port
 
 MARKER = "zq-marker-7731"
 PATIENCE = 300
@@ -54,8 +54,7 @@ def until(condition):
 
 class Federation:
     def __init__(self, root, checkpoint):
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.port = probe.getsockname()[1]
+        self.port = free_port()
         self.root, self.checkpoint, self.processes = root, checkpoint, {}
         self.server = create_deployment(root, host="127.0.0.1", port=self.port, names=["a", "b"])
         train = load_demo().train
