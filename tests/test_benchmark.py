@@ -50,7 +50,9 @@ def test_gpu_check_says_that_there_is_no_gpu_and_fails():
 def test_gpu_checks_table_has_a_row_for_every_step(monkeypatch, capsys):
     pytest.importorskip("opacus")
     for name, size in bench_step.MODELS.items():
-        tiny = replace(size, layers=1, width=64, vocabulary=100, batches={"short": (2, 2), "long": (2, 2)}, long_length=(5, 5))
+        tiny = replace(
+            size, layers=1, width=64, vocabulary=100, batches={"short": (2, 2), "long": (2, 2)}, long_length=(5, 5)
+        )
         monkeypatch.setitem(bench_step.MODELS, name, tiny)
     monkeypatch.setattr(gpu_check, "REPEATS", 1)
     monkeypatch.setattr(bench_step, "fastest_budget", lambda *_: 8)
