@@ -71,7 +71,7 @@ def train(message: Message, context: Context) -> Message:
     rate = BATCH_SIZE / len(shard)
     for drawn in UniformWithReplacementSampler(num_samples=len(shard), sample_rate=rate, steps=math.ceil(1 / rate)):
         step(shard.select(np.array(drawn)), settings["token-budget"] or None)
-    content = {"arrays": ArrayRecord(model.state_dict()), "metrics": MetricRecord({"num-examples": len(shard)})}
+    content: Any = {"arrays": ArrayRecord(model.state_dict()), "metrics": MetricRecord({"num-examples": len(shard)})}
     return Message(RecordDict(content), reply_to=message)
 
 
