@@ -45,4 +45,5 @@ def training(recipe: Recipe) -> str:
     details += [f"top layers: {recipe.layers}"] * bool(recipe.layers)
     what = TRAINED[recipe.train] + (f" ({', '.join(details)})" if details else "")
     how = "backpropagation" if recipe.learner == "backprop" else f"forward passes ({recipe.repeats} repeats)"
-    return f"Trained {what}, in {recipe.precision}, by {how}. The head is {_HEADS[recipe.head]}."
+    precision = "fp32" if recipe.precision == "fp32" else "bf16 or, where a client fell back, fp32"
+    return f"Trained {what}, in {precision}, by {how}. The head is {_HEADS[recipe.head]}."

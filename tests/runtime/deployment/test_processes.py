@@ -133,6 +133,21 @@ def test_without_privacy_the_sites_give_the_model_of_a_simulation(federation, tm
     assert not list(federation.root.glob("*/ledger/*.safetensors"))
 
 
+@pytest.mark.parametrize(
+    "choices",
+    [
+        {"accountant": "fsrdp", "clipping": "per-layer", "train": "lora"},
+        {"noise": "bsr", "bands": 2, "learner": "forward", "repeats": 2},
+    ],
+)
+def test_the_sites_accept_the_plan_of_a_simulation(federation, choices):
+    settings = federation.settings | choices | {"epsilon": (2, 3), "dry_run": True}
+    deployed = federation.submit(None, **settings)
+    local = flip.simulate(flip.RunConfig(**settings, data=[federation.root / "a.csv", federation.root / "b.csv"]))
+    unnamed = tuple(client.model_copy(update={"name": None}) for client in deployed.clients)
+    assert deployed.changed(clients=unnamed, task=local.task, warnings=local.warnings) == local
+
+
 def test_kills_in_mid_round_lose_no_charge_and_repeat_no_noise(federation, tmp_path):
     """Site b dies within round 1. The server dies in round 2, when it has a's update and b is still training."""
     before, run, a, b = federation.spent(), tmp_path / "run", federation.taps("a"), federation.taps("b")
