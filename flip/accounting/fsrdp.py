@@ -95,12 +95,13 @@ def _log_central_moments(sigma: float, highest: int) -> list[float]:
 
     M_k is the k-th forward difference of the raw moments. It cancels almost wholly, hence the precision.
     """
-    with mpmath.workdps(50 + math.ceil(highest * math.log10(2 + sigma))):
-        differences = [mpmath.exp(2 * i * (i - 1) / mpmath.mpf(sigma) ** 2) for i in range(highest + 1)]
-        logs = []
-        while differences:
-            logs.append(float(mpmath.log(differences[0])))
-            differences = [after - before for before, after in pairwise(differences)]
+    precise = mpmath.MPContext()  # the module's own precision is shared between threads
+    precise.dps = 50 + math.ceil(highest * math.log10(2 + sigma))
+    differences = [precise.exp(2 * i * (i - 1) / precise.mpf(sigma) ** 2) for i in range(highest + 1)]
+    logs = []
+    while differences:
+        logs.append(float(precise.log(differences[0])))
+        differences = [after - before for before, after in pairwise(differences)]
     return logs
 
 

@@ -46,7 +46,7 @@ def settle_noise(
     buffers = buffer_bytes(plan, weights=weights)
     if device and buffers:
         check_buffers_fit(plan, weights=weights, device=device)
-        _warn_of_disk(buffers * (len(sizes) + 1), state_home())  # one ledger stands twice while it is replaced
+        _warn_of_disk(buffers * (len(sizes) + 2), state_home())  # two ledgers may be in mid-replacement
     return config, Correlation.of(plan, epsilon=budget.epsilon, delta=budget.delta, buffer_bytes=buffers)
 
 

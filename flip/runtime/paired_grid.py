@@ -18,6 +18,7 @@ from flip.clients.app import create_client_app
 from flip.clients.client import Client
 from flip.engine.encoder import PackedEncoder
 from flip.engine.learner import BackpropLearner, Learner
+from flip.engine.stream import room_for_buffers
 from flip.kernels.precision import full_precision
 from flip.runtime.local_grid import LocalGrid
 from flip.runtime.preview import Preview
@@ -32,6 +33,7 @@ def gains_by_pairing(preview: Preview, learner: BackpropLearner) -> bool:
     """Not where a client would often run alone on half of the threads, or a step is mostly Python."""
     config, encoder = preview.config, learner.encoder
     steps = [client.planned_steps for client in preview.planned.clients]
+    buffers = preview.planned.correlation.buffer_bytes if preview.planned.correlation else 0
     return (
         preview.device.type == "cpu"
         and torch.get_num_threads() > 1
@@ -39,6 +41,7 @@ def gains_by_pairing(preview: Preview, learner: BackpropLearner) -> bool:
         and isinstance(encoder, PackedEncoder)
         and not encoder.trains_head_only
         and learner.parameters.count_with_frozen <= _MOST_WEIGHTS
+        and 2 * buffers <= room_for_buffers(preview.device)
         and (config.clients_a_round % 2 == 0 or config.clients_a_round > 8)
         and max(steps) <= 1.25 * min(steps)
     )

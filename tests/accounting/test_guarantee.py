@@ -1,3 +1,4 @@
+import itertools
 import json
 import math
 
@@ -90,3 +91,16 @@ def test_a_vast_loss_proves_nothing():
 def test_pld_refuses_a_delta_below_its_own_rounding():
     with pytest.raises(InputError, match="use accountant 'rdp'"):
         epsilon(PAIRINGS[0], delta=1e-15, examples=100, batch_size=10)
+
+
+def test_a_bound_does_not_depend_on_the_precision_that_another_thread_sets(monkeypatch):
+    def bound():
+        return fsrdp.fixed_add_remove(renyi.ORDERS, sample_rate=0.03, noise_multiplier=30)
+
+    def interrupted(values):
+        mpmath.mp.dps = 15
+        return itertools.pairwise(values)
+
+    alone = bound()
+    monkeypatch.setattr(fsrdp, "pairwise", interrupted)
+    np.testing.assert_array_equal(bound(), alone)

@@ -74,9 +74,12 @@ def test_a_failure_ends_the_round(config, monkeypatch):
         flip.simulate(config)
 
 
-@pytest.mark.parametrize("changes", [{"clients": 3}, {"partition": "linear"}, {"train": "head"}])
-def test_where_pairs_would_be_slower_clients_take_turns(config, changes, monkeypatch):
+@pytest.mark.parametrize(
+    "changes", [{"clients": 3}, {"partition": "linear"}, {"train": "head"}, {"noise": "bsr", "bands": 2}]
+)
+def test_where_pairs_would_be_slower_or_not_fit_clients_take_turns(config, changes, monkeypatch):
     threads = set()
+    monkeypatch.setattr("flip.runtime.paired_grid.room_for_buffers", lambda _: 1000)
     monkeypatch.setattr(Trainer, "_sum_batch", lambda _: threads.add(threading.current_thread()))
     flip.simulate(config.replace(rounds=1, **changes))
     assert threads == {threading.main_thread()}
