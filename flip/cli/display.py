@@ -111,7 +111,7 @@ class Display(Observer):
         if summary.status == "paused":
             print(f"Paused after round {summary.rounds}. {self._outcome.advice}")
             return
-        print(f"\nCompleted {summary.rounds} rounds of {summary.task}")
+        print(f"\nCompleted {summary.rounds} round{'s' * (summary.rounds != 1)} of {summary.task}")
         print(f"Result   {_metrics(summary) or 'no evaluation set'}")
         if summary.epsilon is None:
             print("Privacy  NONE")

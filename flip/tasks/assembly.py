@@ -30,7 +30,7 @@ class Assembly:
 
     @property
     def wants_centre(self) -> bool:
-        """Full training was measured to gain nothing by it, and it would shift a head that is trained already."""
+        """Full training gains no more by it than trials differ, and it would shift a head that is trained already."""
         return self.recipe.head == "mean" or (self.recipe.train != "full" and self.model.has_new_head)
 
     def use_centre(self, centre: tuple[float, ...]) -> None:
