@@ -2,6 +2,8 @@
 
 import atexit
 import gc
+import io
+import sys
 from typing import Annotated
 
 import typer
@@ -44,4 +46,6 @@ def main() -> None:
     # The libraries make a million lasting objects. The collector would walk them often on import, and again at exit.
     gc.set_threshold(20_000)
     atexit.register(gc.freeze)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # users' texts and labels may not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     app(prog_name="flip")

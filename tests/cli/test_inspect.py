@@ -1,10 +1,13 @@
 import json
+import os
+import subprocess
 
 import pytest
 import typer
 from typer.testing import CliRunner
 
 from flip.cli.inspect import inspect
+from tests.processes import FLIP
 
 app = typer.Typer()
 app.command()(inspect)
@@ -48,3 +51,10 @@ def test_a_missing_file_is_bad_input(tmp_path):
     result = CliRunner().invoke(app, [str(tmp_path / "none.csv")])
     assert result.exit_code == 2
     assert "cannot read" in result.stderr
+
+
+def test_labels_that_the_terminal_cannot_show_are_escaped(tmp_path):
+    rows = "".join(f"review number {row},{['sûr', 'non'][row % 2]}\n" for row in range(20))
+    (tmp_path / "rows.csv").write_text(f"text,label\n{rows}", encoding="utf-8")
+    ascii_only = os.environ | {"PYTHONIOENCODING": "ascii"}
+    assert rb"s\xfbr" in subprocess.check_output([*FLIP, "inspect", tmp_path / "rows.csv"], env=ascii_only)

@@ -61,6 +61,8 @@ def test_texts_need_no_labels(name, tmp_path):
         ('text\n"I loved it\nawful one\nthe screen is 5"\nfine film', "several lines into one row at line 2"),
         ("No, I loved this film\nNo, it was a dull story", "column 2 was taken for the text"),
         ("Antwort\nI loved this film", "line 1 was read as a text"),
+        ('id,text\n1,"good\nfilm"\n,\n3,dull film', "no prediction, for line 4"),
+        ('{"text": null}\n{"text": "good film"}', "no prediction, for line 1"),
     ],
 )
 def test_a_doubtful_reading_is_announced(content, notice, tmp_path):

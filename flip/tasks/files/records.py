@@ -107,8 +107,9 @@ def _table(path: Path, format: str, unit: str, records: list[tuple[int, Any]]) -
         for position, value in enumerate(values):
             if isinstance(value, list | dict | bytes):
                 lists.setdefault(position, number)
-    rows = [row for number, values in records if (row := make_row(number, values)).filled]
-    return Table(path=path, format=format, unit=unit, rows=rows, names=names, lists=lists)
+    every = [make_row(number, values) for number, values in records]
+    rows, empty = [row for row in every if row.filled], [row.number for row in every if not row.filled]
+    return Table(path=path, format=format, unit=unit, rows=rows, names=names, lists=lists, empty_records=empty)
 
 
 def _flatten(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

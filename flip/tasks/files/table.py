@@ -45,6 +45,7 @@ class Table:
     lines: list[str] = field(default_factory=list, repr=False)  # of a text file, as they stand
     spans: dict[int, int] = field(default_factory=dict)  # rows that take several lines, and how many
     lists: dict[int, int] = field(default_factory=dict)  # columns that hold lists, and the first row that does
+    empty_records: list[int] | None = None  # left out of `rows`; None where the file is lines or cells
     notices: tuple[str, ...] = ()  # for the terminal only: they are computed from private rows
 
     def column(self, position: int) -> list[str]:

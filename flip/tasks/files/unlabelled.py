@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from pathlib import Path
 
 from flip.errors import InputError
@@ -40,6 +41,8 @@ def read_texts(path: Path, layout: Layout, *, pairs: bool | None) -> Texts:
     notices = list(table.notices)
     if table.spans:
         notices.append(f"quotes join several lines into one row at {table.places(list(table.spans))}")
+    if empty := _empty_rows(table):
+        notices.append(f"no text, and so no prediction, for {table.places(empty)}")
     if not table.names and not layout.text_column and len(table.rows[0].cells) > 1:
         notices.append(
             f"column {positions[0] + 1} was taken for the text. If each line is one text, add the header 'text'"
@@ -55,6 +58,17 @@ def typed_texts(texts: list[str] | None, pairs: list[str] | None) -> Texts:
     rows = [make_row(number, cells) for number, cells in enumerate(zip(*columns, strict=True), 1)]
     table = Table(path=Path("--text"), format="", unit="number", rows=rows, names=("text", "pair")[: len(columns)])
     return _texts_of(table, range(len(columns)))
+
+
+def _empty_rows(table: Table) -> list[int]:
+    """Those that shift later predictions against the file."""
+    if table.empty_records is not None:
+        return table.empty_records
+    return [
+        number
+        for row, following in pairwise(table.rows)
+        for number in range(row.number + table.spans.get(row.number, 1), following.number)
+    ]
 
 
 def _texts_of(table: Table, positions: Sequence[int]) -> Texts:
