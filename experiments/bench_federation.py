@@ -91,7 +91,7 @@ def tenfold(folder: Path) -> None:
     (folder / "SST-2" / "train.tsv").write_text(f"{header}\n{rows * 10}", encoding="utf-8")
     shutil.copy(sst2 / "dev.tsv", folder / "SST-2")
     jobs = {
-        "SST-2": ["--local-steps=2"],
+        "SST-2 as it is": ["--local-steps=2"],
         "ten times the rows": ["--local-steps=20", f"--glue-dir={folder}"],
         "ten times the clients": ["--local-steps=2", "--clients=40"],
         "ten times the rounds": ["--local-steps=2", "--rounds=50"],
