@@ -1,12 +1,10 @@
 """Puts a server and its simulated clients together: in this process, or on Ray."""
 
-from collections.abc import Callable
 from functools import partial
 
 from flip.clients.app import create_client_app
 from flip.clients.client import Client
 from flip.engine.examples import Examples
-from flip.engine.learner import Learner
 from flip.runs import RunFolder
 from flip.runtime.control import Pace, Progress, RunControl
 from flip.runtime.estimate import estimate_seconds, frozen_seconds
@@ -62,15 +60,20 @@ class Simulation:
             self._observer.stepped(client, pace.progress())
             self._control.stop_if_asked()
 
-        def open_client(number: int, learner: Learner, on_step: Callable[[], None]) -> Client:
-            ledger = self._control.ledger(number)
-            return Client.holding(shards[number - 1], number=number, learner=learner, ledger=ledger, on_step=on_step)
-
         model = self._server.model
+        clients = {
+            number: Client.holding(
+                shard,
+                number=number,
+                learner=model.learner,
+                ledger=self._control.ledger(number),
+                on_step=partial(stepped, number),
+            )
+            for number, shard in enumerate(shards, start=1)
+        }
         if gains_by_pairing(self._server.preview, model.learner):
-            return PairedGrid(open_client, len(shards), [model.learner, model.another_learner()], stepped)
-        app = create_client_app(lambda node: open_client(node.node_id, model.learner, partial(stepped, node.node_id)))
-        return LocalGrid(app, len(shards))
+            return PairedGrid(clients, [model.learner, model.another_learner()])
+        return LocalGrid(create_client_app(lambda context: clients[context.node_id]), len(clients))
 
     def _workload(self, train: Examples) -> Workload:
         server = self._server

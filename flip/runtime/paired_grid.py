@@ -5,9 +5,10 @@ side finish sooner than one after the other. More than two would wait for Python
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from queue import SimpleQueue
 from threading import Event, local
 
@@ -22,9 +23,6 @@ from flip.engine.stream import room_for_buffers
 from flip.kernels.precision import full_precision
 from flip.runtime.local_grid import LocalGrid
 from flip.runtime.preview import Preview
-
-# From a client's number, the learner that it is to use, and what it calls after each step.
-OpenClient = Callable[[int, Learner, Callable[[], None]], Client]
 
 _MOST_WEIGHTS = 30_000_000
 
@@ -48,15 +46,12 @@ def gains_by_pairing(preview: Preview, learner: BackpropLearner) -> bool:
 
 
 class PairedGrid(LocalGrid):
-    """Replies come in the order asked, and `on_step` runs in the caller's thread, as on a LocalGrid."""
+    """Replies come in the order asked, and a client's `on_step` runs in the caller's thread, as on a LocalGrid."""
 
-    def __init__(
-        self, open_client: OpenClient, clients: int, learners: list[Learner], on_step: Callable[[int], None]
-    ) -> None:
-        super().__init__(create_client_app(self._open), clients)
-        self._open_client = open_client
+    def __init__(self, clients: Mapping[int, Client], learners: list[Learner]) -> None:
+        super().__init__(create_client_app(self._open), len(clients))
+        self._clients = clients
         self._learners = learners
-        self._on_step = on_step
         self._worker = local()
         self._events: SimpleQueue[int | None] = SimpleQueue()  # a client that took a step, or None for a reply
         self._cancelled = Event()
@@ -95,7 +90,7 @@ class PairedGrid(LocalGrid):
     def _await(self, reply: Future[Message]) -> Message:
         while not (reply.done() and self._events.empty()):
             if (client := self._events.get()) is not None:
-                self._on_step(client)
+                self._clients[client].on_step()
         return reply.result()
 
     def _open(self, context: Context) -> Client:
@@ -104,4 +99,4 @@ class PairedGrid(LocalGrid):
                 raise KeyboardInterrupt
             self._events.put(context.node_id)
 
-        return self._open_client(context.node_id, self._worker.learner, stepped)
+        return replace(self._clients[context.node_id], learner=self._worker.learner, on_step=stepped)
