@@ -1,7 +1,6 @@
 import json
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -13,6 +12,7 @@ from flip.errors import InputError, RunError
 from flip.runtime.deployment.folders import ServerFolder, SiteFolder, create_deployment
 from flip.runtime.deployment.supernode import pin_bundle
 from flip.wire import Proposal
+from tests.processes import FLIP
 
 FORMAT_1 = Path(__file__).with_name("format-1")
 
@@ -23,7 +23,7 @@ def server(tmp_path):
 
 
 def flip(*arguments):
-    result = subprocess.run([sys.executable, "-m", "flip", *map(str, arguments)], capture_output=True, text=True)
+    result = subprocess.run([*FLIP, *map(str, arguments)], capture_output=True, text=True)
     assert "Traceback" not in result.stderr
     return result
 

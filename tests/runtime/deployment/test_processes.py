@@ -39,7 +39,7 @@ from flip.runtime.launcher import Launch
 from flip.runtime.observer import Observer
 from flip.tasks.demo import load_demo
 from tests.models import flatten
-from tests.processes import free_port
+from tests.processes import FLIP, flags, free_port
 
 MARKER = "zq-marker-7731"
 PATIENCE = 300
@@ -153,8 +153,7 @@ def test_kills_in_mid_round_lose_no_charge_and_repeat_no_noise(federation, tmp_p
     before, run, a, b = federation.spent(), tmp_path / "run", federation.taps("a"), federation.taps("b")
     for step in (1, 3):
         (b / f"hold-{step}").touch()
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in federation.settings.items()]
-    command = [sys.executable, "-m", "flip", "submit", federation.server.path, *flags, "--epsilon=2,3", "--json"]
+    command = [*FLIP, "submit", federation.server.path, *flags(federation.settings), "--epsilon=2,3", "--json"]
     with subprocess.Popen([*command, "--out", run], stdout=subprocess.PIPE, text=True) as submit:
         try:
             until((b / "held").exists)
