@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from flip.data.glue import load_glue
+from flip.data.task import Task
 from flip.engine.learner import BackpropLearner
 from flip.engine.recipe import Precision
-from flip.tasks.glue import load_glue
-from flip.tasks.models import Checkpoint
-from flip.tasks.task import Task
+from flip.models.checkpoint import Checkpoint
 
 MODELS = [
     "google/bert_uncased_L-2_H-128_A-2",
@@ -31,7 +31,7 @@ CLIP_NORM = 0.1
 
 def relative_error(name: str, task: Task, precision: Precision) -> float:
     checkpoint = Checkpoint(name, max_length=128)
-    model = checkpoint.classifier(task.label_names, seed=0)
+    model = checkpoint.classifier(task.objective, seed=0)
     examples = checkpoint.tokenize(task.train.at_most(EXAMPLES, seed=0))
 
     stock = copy.deepcopy(model).double()

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 
 import flip
 from experiments.results import mean_and_spread, table
-from flip.runs import RunFolder
+from flip.runs.folder import RunFolder
 
 TASKS = ["sst2", "qnli", "qqp"]
 PARTITIONS = ["iid", "linear", "square", "exponential"]

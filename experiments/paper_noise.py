@@ -13,8 +13,8 @@ from typing import get_args
 from experiments.results import Notebook, table
 from flip.accounting import calibrate
 from flip.config import Partition
+from flip.data.partitions import shard_sizes
 from flip.mechanism import Budget, FixedSize, Mechanism, Poisson, Schedule
-from flip.tasks.partitions import shard_sizes
 
 EXAMPLES = {"sst2": 67_349, "qnli": 104_743, "qqp": 363_846}
 EPOCHS, BATCH_SIZE, CLIENTS = 20, 550, 4

@@ -16,12 +16,12 @@ from torch.profiler import ProfilerActivity, profile
 
 from experiments.results import Notebook, mean_and_spread, table
 from flip.config import DEMO_MODEL, RunConfig
+from flip.data.loading import load_task, with_absolute_paths
+from flip.engine.devices import choose_device
 from flip.engine.trainer import Trainer
-from flip.runtime.preview import choose_device
-from flip.tasks.assembly import assemble
-from flip.tasks.loading import load_task, with_absolute_paths
-from flip.tasks.models import Checkpoint
-from flip.terms import Terms
+from flip.models.assembly import assemble
+from flip.models.checkpoint import Checkpoint
+from flip.protocol.training_request import Terms
 
 NO_BUDGET = 10**9
 
@@ -43,7 +43,7 @@ def megabytes_by_step(config: RunConfig) -> list[float]:
     task, device = load_task(with_absolute_paths(config)), choose_device(config.device)
     checkpoint = Checkpoint(str(config.model), config.max_length)
     learner = assemble(
-        checkpoint, task.label_names, config.recipe(), seed=config.seed, device=device, token_budget=config.token_budget
+        checkpoint, task.objective, config.recipe(), seed=config.seed, device=device, token_budget=config.token_budget
     ).learner
     plan = Terms.from_config(config, 1).plan(len(task.train))
     optimizer = config.optimizer_settings(width=checkpoint.width)

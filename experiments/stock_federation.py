@@ -25,11 +25,11 @@ from opacus.utils.uniform_sampler import UniformWithReplacementSampler
 
 from experiments.contenders import opacus_trainer, padded_micro_batches
 from flip.config import DEMO_MODEL, RunConfig
+from flip.data.loading import load_task, with_absolute_paths
+from flip.data.task import Task
 from flip.engine.examples import Examples
+from flip.models.checkpoint import Checkpoint
 from flip.outbound import RAY_SWITCHES
-from flip.tasks.loading import load_task, with_absolute_paths
-from flip.tasks.models import Checkpoint
-from flip.tasks.task import Task
 
 CLIENTS, BATCH_SIZE, EPSILON, DELTA, LEARNING_RATE = 4, 550, 6, 1e-6, 3e-3
 CPU = torch.device("cpu")
@@ -38,7 +38,7 @@ CPU = torch.device("cpu")
 @cache
 def _task() -> tuple[Checkpoint, Task, Any]:
     checkpoint, task = Checkpoint(DEMO_MODEL, 128), load_task(with_absolute_paths(RunConfig(task="sst2")))
-    model = checkpoint.classifier(task.label_names, seed=0)
+    model = checkpoint.classifier(task.objective, seed=0)
     for module in model.modules():
         if isinstance(module, torch.nn.Dropout):
             module.p = 0

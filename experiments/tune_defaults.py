@@ -19,16 +19,17 @@ import torch
 
 from experiments.results import Notebook, mean_and_spread, table
 from flip.config import DEMO_MODEL, RunConfig
+from flip.data.loading import load_task, with_absolute_paths
+from flip.engine.devices import choose_device
 from flip.engine.examples import Examples
 from flip.engine.optimizer import ADAM_SECOND_DECAY, State
 from flip.engine.settings import OptimizerSettings
 from flip.engine.trainer import Trainer
 from flip.mechanism import PrivacyPlan
-from flip.runtime.preview import choose_device
-from flip.tasks.assembly import Assembly, assemble
-from flip.tasks.loading import load_task, with_absolute_paths
-from flip.tasks.models import Checkpoint
-from flip.terms import Terms
+from flip.models.assembly import Assembly, assemble
+from flip.models.checkpoint import Checkpoint
+from flip.objectives import Classes
+from flip.protocol.training_request import Terms
 
 CLIENTS, CLIENT_EXAMPLES = 4, 16_837
 DRAWN_SHARE = 0.25
@@ -87,7 +88,7 @@ def run(trial: Trial, model: str, seed: int) -> dict[str, float]:
     config = RunConfig(**{"model": model, "batch_size": 550} | trial.settings)
     checkpoint, train, held_out = _data(model)
     device = choose_device("auto")
-    assembly = assemble(checkpoint, ("0", "1"), config.recipe(), seed=seed, device=device, token_budget=None)
+    assembly = assemble(checkpoint, Classes(("0", "1")), config.recipe(), seed=seed, device=device, token_budget=None)
     learner, held_out = assembly.learner, assembly.learner.prepare(held_out)
     if assembly.wants_centre != (trial.lever in ("centred", "not centred")):
         assembly.centre_on(held_out.select(np.arange(PUBLIC)))

@@ -8,9 +8,9 @@ from flip.errors import InputError, RunError
 
 if TYPE_CHECKING:
     from flip.config import RunConfig
-    from flip.runtime.prediction import predict
-    from flip.runtime.simulation import resume, simulate
-    from flip.summary import Summary
+    from flip.federation.lifecycle import resume, simulate
+    from flip.models.prediction import predict
+    from flip.runs.summary import Summary
 
 __all__ = ["InputError", "RunConfig", "RunError", "Summary", "predict", "resume", "simulate"]
 __version__ = "0.1.0"
@@ -20,10 +20,10 @@ outbound.switch_off()
 # Loaded on first use, so that `import flip` does not pay for torch and Flower.
 _HOMES = {
     "RunConfig": "flip.config",
-    "Summary": "flip.summary",
-    "predict": "flip.runtime.prediction",
-    "resume": "flip.runtime.simulation",
-    "simulate": "flip.runtime.simulation",
+    "Summary": "flip.runs.summary",
+    "predict": "flip.models.prediction",
+    "resume": "flip.federation.lifecycle",
+    "simulate": "flip.federation.lifecycle",
 }
 
 

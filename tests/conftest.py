@@ -18,6 +18,7 @@ GPU = [pytest.param("gpu", marks=pytest.mark.gpu)] if torch.cuda.is_available() 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: runs on a CUDA device, in `make gpu-check`")
+    config.addinivalue_line("markers", "slow: takes over a second or so, and is left out of `make test-quick`")
 
 
 def pytest_collection_finish():
@@ -25,9 +26,13 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _own_folders(tmp_path_factory):
+def _own_folders(request, tmp_path_factory):
+    """Built kernels are kept from one test run to the next. Their folders are named for their sources."""
+    cache = tmp_path_factory.mktemp("cache")
+    if hasattr(request.config, "cache"):
+        (cache / "kernels").symlink_to(request.config.cache.mkdir("kernels"))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("FLIP_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("FLIP_CACHE_DIR", str(cache))
         patch.setenv("FLIP_STATE_DIR", str(tmp_path_factory.mktemp("state")))
         patch.delenv("FLIP_GLUE_DIR", raising=False)
         yield
@@ -93,7 +98,7 @@ def checkpoint(tmp_path_factory):
     """A folder with a very small BERT whose vocabulary covers the demo task."""
     from transformers import BertConfig, BertModel, BertTokenizer
 
-    from flip.tasks.demo import load_demo
+    from flip.data.demo import load_demo
 
     words = sorted({word for text in load_demo().train.columns[0] for word in re.findall(r"\w+|\S", text)})
     vocabulary = {word: number for number, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words])}

@@ -11,11 +11,11 @@ from transformers import AutoTokenizer
 from typer.testing import CliRunner
 
 import flip
-from flip.analysis.report import build_report
-from flip.analysis.totals import Survey
-from flip.analysis.verify import mismatches
 from flip.cli.simulate import simulate
-from flip.runs import RunFolder
+from flip.report.facts import build_report
+from flip.report.verify import mismatches
+from flip.runs.folder import RunFolder
+from flip.runs.totals import Survey
 from tests.models import small_decoder, small_model
 
 CHOICES = {

@@ -14,8 +14,8 @@ import typer
 
 import flip
 from flip.cli.main import app
+from flip.models import hub
 from flip.outbound import SWITCHES
-from flip.tasks import hub
 from tests.processes import LOOPBACK_ONLY, require
 
 

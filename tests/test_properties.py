@@ -15,11 +15,11 @@ from hypothesis import strategies as st
 
 from flip import InputError, RunConfig
 from flip.accounting import epsilon_spent
+from flip.data.files.reading import read_file
+from flip.data.files.table import Layout
+from flip.data.files.unlabelled import read_texts
+from flip.data.partitions import partition
 from flip.mechanism import PrivacyPlan, choose_mechanism
-from flip.tasks.files.reading import read_file
-from flip.tasks.files.table import Layout
-from flip.tasks.files.unlabelled import read_texts
-from flip.tasks.partitions import partition
 from tests.accounting.pairings import PAIRINGS
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)

@@ -10,11 +10,11 @@ from pathlib import Path
 import pytest
 
 import flip
-from flip.analysis.report import build_report
-from flip.analysis.totals import Survey
-from flip.analysis.verify import mismatches
-from flip.run_index import known_runs
-from flip.runs import FORMAT_VERSION, RunFolder
+from flip.report.facts import build_report
+from flip.report.verify import mismatches
+from flip.runs.folder import FORMAT_VERSION, RunFolder
+from flip.runs.index import known_runs
+from flip.runs.totals import Survey
 
 
 @pytest.fixture(params=range(1, FORMAT_VERSION + 1))
@@ -29,7 +29,7 @@ def stored(request, tmp_path, monkeypatch):
 
 def test_a_finished_run_is_listed_verified_and_applied(stored):
     folders = known_runs(stored / "nowhere")
-    assert {folder.path.name for folder in folders} == {"finished", "paused"}
+    assert {folder.path.name for folder in folders} == {"finished", "finished-lora", "paused", "paused-head"}
     run = RunFolder(stored / "finished").read()
     assert (run.summary.status, len(run.rounds)) == ("completed", 2)
     assert not mismatches(build_report(run, Survey.of(folders)))

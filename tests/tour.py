@@ -17,7 +17,7 @@ from typer.testing import CliRunner
 
 from flip import ui
 from flip.cli.main import app
-from flip.tasks.demo import load_demo
+from flip.data.demo import load_demo
 from tests.processes import FLIP, serving
 
 SMALL = f"--model {sys.argv[1]} --rounds 1 --local-steps 2 --batch-size 10 --accountant rdp"

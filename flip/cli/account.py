@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from flip import wording
+from flip import formatting
 from flip.cli import options
 from flip.cli.outcome import reporting
 from flip.errors import InputError
@@ -46,7 +46,7 @@ def account(
         from flip.accounting import advantage, delta_warning, epsilon_spent
         from flip.config import RunConfig
         from flip.mechanism import Schedule
-        from flip.terms import Correlation
+        from flip.protocol.training_request import Correlation
 
         if (epsilon is None) == (noise_multiplier is None):
             raise InputError("give either --epsilon or --noise-multiplier, and flip finds the other")
@@ -71,9 +71,9 @@ def account(
             outcome.result["relative_error"] = correlation.relative_error
         if not as_json:
             print(f"Noise multiplier  {plan.noise_multiplier!r}")
-            print(f"Guarantee         {wording.guarantee(spent, config.delta, mechanism.adjacency)}")
+            print(f"Guarantee         {formatting.guarantee(spent, config.delta, mechanism.adjacency)}")
             print(f"Accounting        {mechanism.accountant} accountant, {mechanism.sampler} sampler, {steps} steps")
-            print(f"Advantage         {wording.rounded_up(advantage(plan))} at most, for a membership attacker")
+            print(f"Advantage         {formatting.rounded_up(advantage(plan))} at most, for a membership attacker")
             if correlation:
                 print(f"Noise             {correlation.sentence('these sizes')}")
 

@@ -11,8 +11,8 @@ from flip.cli.outcome import FAILED, reporting
 from flip.errors import InputError
 
 if TYPE_CHECKING:
-    from flip.analysis.audit.record import Audit
-    from flip.analysis.audit.subject import Subject
+    from flip.audit.record import Audit
+    from flip.audit.target import Subject
 
 _OWN_OPTIONS = ("source", "canaries", "client", "device", "as_json")
 
@@ -50,10 +50,10 @@ def audit(
     """Attack the engine with synthetic canaries, to test the guarantee. Exits with 1 on a violation."""
     flags = {name: value for name, value in locals().items() if value is not None and name not in _OWN_OPTIONS}
     with reporting(as_json) as outcome:
-        from flip.analysis.audit import procedure
+        from flip.audit import procedure
         from flip.cli.progress import progress_bar
-        from flip.runs import RunFolder
-        from flip.runtime.preview import choose_device
+        from flip.engine.devices import choose_device
+        from flip.runs.folder import RunFolder
 
         subject = _subject(source, client, flags)
         on_device = choose_device(device)
@@ -69,27 +69,27 @@ def audit(
 
 
 def _subject(source: Path | None, client: int | None, flags: dict[str, Any]) -> "Subject":
-    from flip.analysis.audit import subject
+    from flip.audit import target
     from flip.config import RunConfig
-    from flip.runs import RunFolder
-    from flip.runtime.preview import preview
-    from flip.tasks.loading import load_task, with_absolute_paths
+    from flip.data.loading import load_task, with_absolute_paths
+    from flip.federation.resolve import preview
+    from flip.runs.folder import RunFolder
 
     if source is None:
         if client is not None:
             raise InputError(f"client is {client}, but the self-test has no clients: give a run or a configuration")
-        return subject.self_test(**flags)
+        return target.self_test(**flags)
     if source.is_dir():
         if flags:
             raise InputError(f"{next(iter(flags))} is set, but a run is audited as it was trained: leave it out")
-        return subject.of_run(RunFolder(source).read(), client)
+        return target.of_run(RunFolder(source).read(), client)
     config = with_absolute_paths(RunConfig.from_file(source, **flags, device="cpu"))
     planned = preview(config, load_task(config))
-    return subject.of_planned_run(planned.config, planned.planned.clients, client)
+    return target.of_planned_run(planned.config, planned.planned.clients, client)
 
 
 def _show(result: "Audit") -> None:
-    from flip.analysis.audit import record
+    from flip.audit import record
 
     for name, value in record.details(result):
         print(f"{name:22}{value}")

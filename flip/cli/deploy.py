@@ -44,7 +44,7 @@ def init(
 ) -> None:
     """Make the keys and certificates of a server and its sites."""
     with reporting(as_json) as outcome:
-        from flip.runtime.deployment.folders import create_deployment
+        from flip.deployment.folders import create_deployment
 
         names = [name.strip() for name in clients.split(",")]
         folder = create_deployment(directory, host=host, port=port, names=names)
@@ -67,7 +67,7 @@ def add(
 ) -> None:
     """Admit another site. A running server takes it at once."""
     with reporting(as_json) as outcome:
-        from flip.runtime.deployment.folders import ServerFolder
+        from flip.deployment.folders import ServerFolder
 
         server = ServerFolder.at(folder)
         server.add_site(name, out := (out or server.path.resolve().parent / name).expanduser().absolute())
@@ -79,7 +79,7 @@ def add(
 def revoke(folder: ServerPath, name: SiteName, as_json: options.Json = False) -> None:
     """Refuse a site's key from now on. A running server drops it at once."""
     with reporting(as_json) as outcome:
-        from flip.runtime.deployment.folders import ServerFolder
+        from flip.deployment.folders import ServerFolder
 
         ServerFolder.at(folder).revoke_site(name)
         outcome.result = {"revoked": name}
@@ -93,7 +93,7 @@ def renew(
 ) -> None:
     """At a site: take a new folder's key, certificate and address, and keep the ledger."""
     with reporting(as_json) as outcome:
-        from flip.runtime.deployment.folders import SiteFolder
+        from flip.deployment.folders import SiteFolder
 
         (site := SiteFolder(folder)).renew_from(SiteFolder(new))
         outcome.result = {"site": site.read().name}
@@ -104,8 +104,8 @@ def status(folder: ServerPath, as_json: options.Json = False) -> None:
     """Show which sites are connected, and the budget that each says it has left."""
     with reporting(as_json) as outcome:
         from flip.cli.display import print_rows
-        from flip.runtime.deployment.folders import ServerFolder
-        from flip.runtime.deployment.roster import site_statuses
+        from flip.deployment.folders import ServerFolder
+        from flip.federation.roster import site_statuses
 
         sites = site_statuses(ServerFolder.at(folder), ask=True)
         outcome.result = {"sites": [site.facts() for site in sites]}
@@ -120,8 +120,8 @@ def server(
 ) -> None:
     """Let the sites connect, until it is stopped."""
     with reporting(False), suppress(KeyboardInterrupt):
-        from flip.runtime.deployment.folders import ServerFolder
-        from flip.runtime.deployment.link import serve
+        from flip.deployment.folders import ServerFolder
+        from flip.flower.link import serve
 
         serve(ServerFolder.at(folder), bind=bind)
 
@@ -154,7 +154,7 @@ def client(
 ) -> None:
     """Run one site: train for the server within this site's own budget, until it is stopped."""
     with reporting(False), suppress(KeyboardInterrupt):
-        from flip.runtime.deployment.folders import SiteFolder
+        from flip.deployment.folders import SiteFolder
 
         (site := SiteFolder(folder)).read()
         cap = _cap(max_epsilon, max_delta)
@@ -168,9 +168,9 @@ def client(
 
         from flip.clients.policy import Policy, allowed_models
         from flip.clients.site_data import SiteData
-        from flip.runtime.deployment.site_process import serve
-        from flip.runtime.preview import choose_device
-        from flip.tasks.files.table import Layout
+        from flip.data.files.table import Layout
+        from flip.engine.devices import choose_device
+        from flip.flower.site_process import serve
 
         hub_models, model_folders = allowed_models(models)
         policy = Policy(
@@ -202,7 +202,7 @@ def budget(
 ) -> None:
     """Show what a site has spent, run by run."""
     with reporting(as_json) as outcome:
-        from flip.runtime.deployment.folders import SiteFolder
+        from flip.deployment.folders import SiteFolder
 
         site = SiteFolder(folder)
         name = site.read().name

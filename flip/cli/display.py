@@ -11,11 +11,11 @@ from rich.progress import BarColumn, MofNCompleteColumn, TextColumn
 from rich.progress import Progress as Bars
 from rich.table import Table
 
-from flip import wording
+from flip import formatting
 from flip.cli.outcome import Outcome
-from flip.runtime.control import Progress
-from flip.runtime.observer import Observer
-from flip.summary import Skip, Summary
+from flip.federation.observer import Observer
+from flip.runs.control import Progress
+from flip.runs.summary import Skip, Summary
 
 MOST_CLIENTS_SHOWN = 20
 
@@ -55,7 +55,7 @@ class Display(Observer):
         if summary.epsilon is None:
             print("Privacy  NONE: this is the baseline, and no example is protected")
         else:
-            print(f"Privacy  {wording.guarantee(summary.epsilon, summary.delta, summary.adjacency)}, ", end="")
+            print(f"Privacy  {formatting.guarantee(summary.epsilon, summary.delta, summary.adjacency)}, ", end="")
             print(f"{summary.accountant} accountant, {summary.sampler} sampler")
         if summary.correlation:
             print(f"Noise    {summary.correlation.sentence()}")
@@ -67,7 +67,9 @@ class Display(Observer):
         self._skips_told |= set(summary.skipped)
         steps = progress.steps - progress.steps_done
         if progress.seconds_left:
-            print(f"Estimated time: about {wording.duration(progress.seconds_left)} for {steps} steps", file=sys.stderr)
+            print(
+                f"Estimated time: about {formatting.duration(progress.seconds_left)} for {steps} steps", file=sys.stderr
+            )
         self._show(progress)
         self._bars.start()
 
@@ -96,7 +98,7 @@ class Display(Observer):
         if self._summary and summary.rounds > self._summary.rounds:
             parts = [f"Round {summary.rounds}/{summary.planned_rounds}", _metrics(summary)]
             if summary.epsilon is not None:
-                parts.append(f"epsilon {wording.rounded_up(summary.epsilon)} ({summary.adjacency})")
+                parts.append(f"epsilon {formatting.rounded_up(summary.epsilon)} ({summary.adjacency})")
             if summary.rounds < summary.planned_rounds:
                 parts.append(self._time_left)
             print("  ".join(filter(None, parts)), file=sys.stderr)
@@ -116,7 +118,9 @@ class Display(Observer):
         if summary.epsilon is None:
             print("Privacy  NONE")
         else:
-            print(f"Privacy  {wording.guarantee(summary.epsilon, summary.delta, summary.adjacency)} for every example")
+            print(
+                f"Privacy  {formatting.guarantee(summary.epsilon, summary.delta, summary.adjacency)} for every example"
+            )
         for warning in summary.warnings:
             print(f"Warning  {warning}")
         print(f"Model    {summary.run / 'model'}")
@@ -133,7 +137,7 @@ class Display(Observer):
             print(f"Warning: {skip.sentence()}", file=sys.stderr)
 
     def _show(self, progress: Progress) -> None:
-        self._time_left = f"about {wording.duration(progress.seconds_left)} left" if progress.seconds_left else ""
+        self._time_left = f"about {formatting.duration(progress.seconds_left)} left" if progress.seconds_left else ""
         self._bars.update(self._run_bar, total=progress.steps, completed=progress.steps_done, note=self._time_left)
 
 
@@ -158,7 +162,7 @@ def _clients_table(summary: Summary) -> Table:
             f"{client.examples:,}",
             f"{client.steps:,}",
             f"{client.noise_multiplier:g}",
-            "none" if client.epsilon is None else wording.rounded_up(client.epsilon),
+            "none" if client.epsilon is None else formatting.rounded_up(client.epsilon),
         )
     if len(summary.clients) > MOST_CLIENTS_SHOWN:
         table.caption = f"and {len(summary.clients) - MOST_CLIENTS_SHOWN} more; --json lists them all"

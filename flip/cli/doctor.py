@@ -27,8 +27,8 @@ def doctor(
         if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9]\d?))?", device):
             raise InputError(f"device is {device!r}: it should be auto, cpu, cuda or cuda:N")
 
+        from flip.engine.devices import choose_device
         from flip.kernels.doctor import diagnose
-        from flip.runtime.preview import choose_device
 
         diagnosis = diagnose(choose_device(device))
         outcome.result = asdict(diagnosis)

@@ -24,8 +24,8 @@ def inspect(
 ) -> None:
     """Show how a data file is read. The counts are exact, so they are as private as the file."""
     with reporting(as_json) as outcome:
-        from flip.tasks.files.reading import read_file
-        from flip.tasks.files.table import Layout
+        from flip.data.files.reading import read_file
+        from flip.data.files.table import Layout
 
         layout = Layout(
             text_column=text_column,

@@ -16,9 +16,9 @@ from flip.cli.plan_input import numbers, variants
 from flip.errors import InputError, RunError
 
 if TYPE_CHECKING:
-    from flip.analysis.planner.fit import Fit
-    from flip.analysis.planner.options import Option
     from flip.config import RunConfig
+    from flip.planner.fit import Fit
+    from flip.planner.options import Option
 
 USUAL_TOKENS = 32
 
@@ -77,10 +77,10 @@ def plan(
         return
     given = {name: value for name, value in locals().items() if value is not None and name != "out"}
     with reporting(as_json) as outcome:
-        from flip.analysis.planner import advice
-        from flip.analysis.planner.fit import read_fit, shipped_fit
-        from flip.analysis.planner.options import Caps
         from flip.cli import plan_display
+        from flip.planner import advice
+        from flip.planner.fit import read_fit, shipped_fit
+        from flip.planner.options import Caps
 
         flags = {name: value for name, value in given.items() if name in flip.RunConfig.model_fields}
         caps = Caps(flops=max_flops, minutes=max_minutes, memory=max_memory, advantage=max_advantage)
@@ -110,8 +110,8 @@ def plan(
 
 def _federation(file: Path | None, flags: dict[str, Any], sizes: list[int]) -> tuple["RunConfig", list[int]]:
     """The settings, and the clients' sizes."""
-    from flip.runtime.preview import shards_of
-    from flip.tasks.loading import load_task, with_absolute_paths
+    from flip.data.loading import load_task, with_absolute_paths
+    from flip.federation.resolve import shards_of
 
     if len(sizes) > 1 and flags.setdefault("clients", len(sizes)) != len(sizes):
         raise InputError(f"examples has {len(sizes)} values for {flags['clients']} clients: give one, or one for each")
@@ -132,12 +132,12 @@ def _bases(
     config: "RunConfig", sizes: list[int], fit: "Fit | None", models: str | None, tokens: float | None
 ) -> list["Option"]:
     """A run of each candidate model. Where the fit has pilots of one, it takes their settings."""
-    from flip.analysis.forecast import read_shape
-    from flip.analysis.planner.advice import fitted_options
-    from flip.analysis.planner.options import Option
     from flip.config import DEFAULT_BATCH_SIZE, DEMO_MODEL, GLUE_MODEL
+    from flip.federation.correlation import settle_noise
     from flip.mechanism import check_positive
-    from flip.runtime.correlation import settle_noise
+    from flip.planner.advice import fitted_options
+    from flip.planner.forecast import read_shape
+    from flip.planner.options import Option
 
     if tokens is not None:
         check_positive("tokens", tokens)

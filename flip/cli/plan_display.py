@@ -9,11 +9,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from flip.analysis.planner import advice, tables
-from flip.analysis.planner.fit import Fit
-from flip.analysis.planner.options import Caps, Option, candidates, saturation
-from flip.analysis.planner.validation import contest
 from flip.errors import RunError
+from flip.planner import advice, tables
+from flip.planner.fit import Fit
+from flip.planner.options import Caps, Option, candidates, saturation
+from flip.planner.validation import contest
 
 _LEGEND = (
     "Sigma is the noise multiplier. Ratio is sigma over the batch size: the noise on a step's mean gradient. "

@@ -13,8 +13,8 @@ from flip.cli.plan_input import numbers, variants
 from flip.errors import InputError
 
 if TYPE_CHECKING:
-    from flip.analysis.planner.fit import Fit
     from flip.config import RunConfig
+    from flip.planner.fit import Fit
 
 _DATA_SETTINGS = {
     *("task", "glue_dir", "data", "eval_data", "text_column", "pair_column", "label_column", "labels"),
@@ -70,12 +70,12 @@ def fit(
         if data and not public:
             raise InputError(f"data is {data}, and pilots give it no privacy: if it needs none, add --public")
 
-        from flip.analysis.planner import pilots, validation
-        from flip.analysis.planner.fit import FIT_FILE
         from flip.cli.plan_display import show_fit
         from flip.cli.progress import progress_bar
-        from flip.runtime.preview import choose_device
-        from flip.tasks.loading import load_task, with_absolute_paths
+        from flip.data.loading import load_task, with_absolute_paths
+        from flip.engine.devices import choose_device
+        from flip.planner import pilots, validation
+        from flip.planner.fit import FIT_FILE
 
         flags = {name: value for name, value in given.items() if name in flip.RunConfig.model_fields}
         config = with_absolute_paths(flip.RunConfig(**flags))
@@ -107,7 +107,7 @@ def fit(
 
 def _with_earlier_trials(fit: "Fit", folder: Path) -> "Fit":
     """Held-out runs stay with the pilots that predicted them."""
-    from flip.analysis.planner.fit import read_fit
+    from flip.planner.fit import read_fit
 
     try:
         earlier = read_fit(folder)
@@ -117,7 +117,7 @@ def _with_earlier_trials(fit: "Fit", folder: Path) -> "Fit":
 
 
 def _finish(config: "RunConfig") -> None:
-    from flip.runs import RunFolder
+    from flip.runs.folder import RunFolder
 
     if config.out and RunFolder(config.out).holds_a_run():
         flip.resume(config.out)

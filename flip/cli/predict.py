@@ -11,8 +11,8 @@ from flip.cli.outcome import reporting
 from flip.errors import InputError
 
 if TYPE_CHECKING:
-    from flip.tasks.files.table import Table
-    from flip.tasks.predictor import Prediction
+    from flip.data.files.table import Table
+    from flip.objectives import Prediction
 
 logger = logging.getLogger(__name__)
 
@@ -37,14 +37,14 @@ def predict(
         if (file is None) == (not text) or (file and pair):
             raise InputError("give either a file or --text")
 
-        from flip.tasks.files.table import Layout
-        from flip.tasks.files.unlabelled import read_texts, typed_texts
-        from flip.tasks.files.writing import check_target, write_table
+        from flip.data.files.table import Layout
+        from flip.data.files.unlabelled import read_texts, typed_texts
+        from flip.data.files.writing import check_target, write_table
 
         if out:
             check_target(out := out.expanduser())
 
-        from flip.runtime.prediction import open_predictor
+        from flip.models.prediction import open_predictor
 
         predictor = open_predictor(run, device)
         layout = Layout(text_column=text_column, pair_column=pair_column)

@@ -11,8 +11,8 @@ from flip.cli.outcome import reporting
 from flip.errors import Damage, InputError, RunError
 
 if TYPE_CHECKING:
-    from flip.analysis.prose import Format
-    from flip.analysis.report import Report
+    from flip.report.facts import Report
+    from flip.report.report_text import Format
 
 _FORMATS: dict[str, "Format"] = {"md": "md", "markdown": "md", "html": "html", "htm": "html", "json": "json"}
 
@@ -28,8 +28,8 @@ def report(
 ) -> None:
     """Write a run's privacy report, or check it."""
     with reporting(as_json) as outcome:
-        from flip.analysis.prose import render
-        from flip.analysis.verify import mismatches
+        from flip.report.report_text import render
+        from flip.report.verify import mismatches
 
         name = (format or (out and out.suffix[1:]) or "md").lower()
         if name not in _FORMATS:
@@ -50,10 +50,10 @@ def report(
 
 
 def _load(path: Path) -> "Report":
-    from flip.analysis.report import Report, build_report
-    from flip.analysis.totals import Survey
-    from flip.run_index import known_runs
-    from flip.runs import RunFolder
+    from flip.report.facts import Report, build_report
+    from flip.runs.folder import RunFolder
+    from flip.runs.index import known_runs
+    from flip.runs.totals import Survey
 
     if not path.is_file():
         folder = RunFolder(path)

@@ -10,8 +10,8 @@ from flip.engine.examples import Examples
 from flip.engine.learner import Learner
 from flip.engine.optimizer import State
 from flip.engine.trainer import Trainer
-from flip.terms import Receipt
-from flip.wire import Proposal, Release, RoundRequest, Weights
+from flip.protocol.messages import Proposal, Release, RoundRequest, Weights
+from flip.protocol.training_request import Receipt
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,9 +19,9 @@ from safetensors.torch import save_file
 from flip.clients.refusal import Refusal
 from flip.engine.optimizer import State
 from flip.mechanism import Plan
+from flip.protocol.messages import Release, Weights
+from flip.protocol.training_request import Receipt, Record, Terms
 from flip.storage import replacing
-from flip.terms import Receipt, Record, Terms
-from flip.wire import Release, Weights
 
 _STATE = "state/"  # sets the trainer's secrets apart from the tensors of the reply
 _ENTRY = ""  # among the checksums, where no tensor has this name

@@ -10,9 +10,9 @@ from flip.clients.refusal import Refusal
 from flip.engine.settings import OptimizerSettings
 from flip.errors import InputError
 from flip.mechanism import Adjacency, Budget
-from flip.tasks import hub
-from flip.terms import Privacy, Terms
-from flip.wire import Blueprint
+from flip.models import hub
+from flip.protocol.messages import Blueprint
+from flip.protocol.training_request import Privacy, Terms
 
 # Outside these the noise could underflow or overflow in float32.
 MIN_CLIP_NORM, MAX_CLIP_NORM = 1e-6, 1e12

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
-from flip import wording
+from flip import formatting
 from flip.clients.client import Client
 from flip.clients.ledger import Ledger
 from flip.clients.policy import Policy
@@ -20,8 +20,8 @@ from flip.engine.examples import Examples
 from flip.engine.stream import buffer_bytes, check_buffers_fit
 from flip.errors import InputError
 from flip.mechanism import Budget
-from flip.terms import Privacy, Receipt
-from flip.wire import Blueprint, Introduction, Proposal, Release, RoundRequest, Weights, check_tensors
+from flip.protocol.messages import Blueprint, Introduction, Proposal, Release, RoundRequest, Weights, check_tensors
+from flip.protocol.training_request import Privacy, Receipt
 
 # Whether training fails could depend on the rows, and a failed round is free. So the server gets few tries: so many
 # errors until the site is restarted, and so many attempts in a row in one run, however they ended.
@@ -81,7 +81,7 @@ class Site:
         if (charge := account.find(request.run_id)) and charge.round < request.round:  # a repeat proves nothing
             self._ledger.write(account.with_change([request.run_id], round=request.round, attempts=0))
         epsilon = release.receipt.epsilon
-        spent = "NO PRIVACY" if epsilon is None else f"epsilon {wording.rounded_up(epsilon)}"
+        spent = "NO PRIVACY" if epsilon is None else f"epsilon {formatting.rounded_up(epsilon)}"
         logger.info("Releasing round %d: %d steps so far, %s", request.round, release.receipt.steps, spent)
         return release
 
@@ -120,7 +120,7 @@ class Site:
         needed = 2 * (3 * weights.nbytes + buffer_bytes(plan, weights=len(weights)))
         if needed > shutil.disk_usage(self._ledger.folder).free:
             raise Refusal(
-                f"its disk has no room for the run's {wording.size(needed)}: train fewer weights, or lower bands"
+                f"its disk has no room for the run's {formatting.size(needed)}: train fewer weights, or lower bands"
             )
         return model
 

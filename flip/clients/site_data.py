@@ -13,13 +13,13 @@ from numpy.typing import NDArray
 
 from flip.clients.refusal import Refusal
 from flip.config import RunConfig
+from flip.data.files.reading import read_file
+from flip.data.files.table import Layout
+from flip.data.loading import load_task, with_absolute_paths
+from flip.data.partitions import partition
+from flip.data.task import Split
 from flip.errors import InputError
-from flip.tasks.files.reading import read_file
-from flip.tasks.files.table import Layout
-from flip.tasks.loading import load_task, with_absolute_paths
-from flip.tasks.partitions import partition
-from flip.tasks.task import Split
-from flip.wire import Blueprint
+from flip.protocol.messages import Blueprint
 
 logger = logging.getLogger(__name__)
 

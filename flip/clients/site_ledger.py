@@ -15,7 +15,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from flip import wording
+from flip import formatting
 from flip.clients.refusal import Refusal
 from flip.errors import InputError, RunError
 from flip.mechanism import Adjacency, Budget
@@ -119,8 +119,9 @@ class Account(_Stored):
             return f"Nothing is spent of epsilon {self.cap.epsilon:g} and delta {self.cap.delta:g} ({self.adjacency})."
         unprotected = f" {self.runs_without_privacy} had NO PRIVACY, so no epsilon holds for the rows that they read."
         return (
-            f"{len(self.runs)} run{'s' * (len(self.runs) != 1)} spent epsilon {wording.rounded_up(self.epsilon_spent)} "
-            f"of {self.cap.epsilon:g} and delta {wording.small_up(self.delta_spent)} of {self.cap.delta:g} "
+            f"{len(self.runs)} run{'s' * (len(self.runs) != 1)} spent "
+            f"epsilon {formatting.rounded_up(self.epsilon_spent)} of {self.cap.epsilon:g} and "
+            f"delta {formatting.small_up(self.delta_spent)} of {self.cap.delta:g} "
             f"({self.adjacency}).{unprotected * bool(self.runs_without_privacy)}"
         )
 

@@ -9,13 +9,14 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
+from flip.clients.checkpoint_sanitizer import copy_vetted
 from flip.clients.policy import Policy
 from flip.clients.refusal import Refusal
 from flip.clients.site_data import SiteData
-from flip.clients.vetting import copy_vetted
+from flip.data.task import Split
 from flip.engine.examples import Examples, offsets_of
-from flip.tasks.task import Split
-from flip.wire import Blueprint
+from flip.objectives import Classes, Score
+from flip.protocol.messages import Blueprint
 
 logger = logging.getLogger(__name__)
 
@@ -25,8 +26,8 @@ class SiteModel:
 
     def __init__(self, blueprint: Blueprint, policy: Policy, data: SiteData) -> None:
         # transformers takes seconds to import, which a wrong setting should not wait for.
-        from flip.tasks.assembly import assemble
-        from flip.tasks.models import Checkpoint
+        from flip.models.assembly import assemble
+        from flip.models.checkpoint import Checkpoint
 
         self.blueprint = blueprint
         self._data = data
@@ -41,7 +42,7 @@ class SiteModel:
             self._template += json.dumps(blueprint.label_names)
             assembly = assemble(
                 self._checkpoint,
-                blueprint.label_names,
+                Classes(blueprint.label_names) if blueprint.label_names else Score(),
                 blueprint.recipe,
                 seed=0,
                 device=policy.device,

@@ -6,7 +6,6 @@ There is no dropout: masks from a public seed would shift for every example when
 import hashlib
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +14,8 @@ from flip.engine.architectures import Architecture, Block, architecture_of
 from flip.engine.attention import attend, attend_once
 from flip.engine.packing import PackedBatch, Rows
 from flip.engine.parameters import FlatParameters
-from flip.engine.rules import Embedding, LayerNorm, Linear
+from flip.engine.projection import Projection, linear_layer
+from flip.engine.rules import Embedding, LayerNorm
 from flip.engine.tape import Tape
 
 
@@ -34,8 +34,8 @@ class PackedEncoder:
         self._token_types = parts.token_types and _embedding(flat, parts.token_types)
         self._embedding_norm = _layer_norm(flat, parts.embedding_norm)
         self._blocks = [_PackedBlock(flat, block, parts.heads) for block in parts.blocks]
-        self._pooler = None if parts.mean_head else _linear(flat, parts.pooler)
-        self._classifier = _linear(flat, parts.mean_head or parts.classifier)
+        self._pooler = None if parts.mean_head else linear_layer(flat, parts.pooler)
+        self._classifier = linear_layer(flat, parts.mean_head or parts.classifier)
 
     def __call__(self, batch: PackedBatch, tape: Tape) -> Tensor:
         """The logits, a row for each example."""
@@ -98,36 +98,17 @@ class PackedEncoder:
         return (totals - (totals - counted)[starts]) * counted + padding_id
 
 
-class _Projection:
-    """Linear layers that read the same rows, as one matrix product, with their LoRA adapters if they have any."""
-
-    def __init__(self, flat: FlatParameters, *modules: Any) -> None:
-        self._layer = _linear(flat, *modules)
-        self._adapters = [
-            (Linear(flat.slot(module.lora_A.weight), None), Linear(flat.slot(module.lora_B.weight), None))
-            for module in modules
-            if hasattr(module, "lora_A")
-        ]
-
-    def __call__(self, inputs: Tensor, rows: Rows, tape: Tape) -> Tensor:
-        outputs = tape.linear(self._layer, inputs, rows)
-        if not self._adapters:
-            return outputs
-        changes = [tape.linear(up, tape.linear(down, inputs, rows), rows) for down, up in self._adapters]
-        return outputs + (torch.cat(changes, dim=1) if len(changes) > 1 else changes[0])
-
-
 class _PackedBlock:
     def __init__(self, flat: FlatParameters, block: Block, heads: int) -> None:
         self._heads = heads
-        self._query_key_value = _Projection(flat, block.query, block.key, block.value)
-        self._query = _Projection(flat, block.query)
-        self._key_value = _Projection(flat, block.key, block.value)
-        self._attention_output = _Projection(flat, block.attention_output)
+        self._query_key_value = Projection(flat, block.query, block.key, block.value)
+        self._query = Projection(flat, block.query)
+        self._key_value = Projection(flat, block.key, block.value)
+        self._attention_output = Projection(flat, block.attention_output)
         self._attention_norm = _layer_norm(flat, block.attention_norm)
-        self._expand = _Projection(flat, block.expand)
+        self._expand = Projection(flat, block.expand)
         self._activation = block.activation
-        self._contract = _Projection(flat, block.contract)
+        self._contract = Projection(flat, block.contract)
         self._output_norm = _layer_norm(flat, block.output_norm)
 
     def all_tokens(self, hidden: Tensor, rows: Rows, tape: Tape) -> Tensor:
@@ -172,10 +153,6 @@ def _buffer_order(parts: Architecture) -> Iterator[Tensor]:
         modules += [getattr(module, name, None) for module in block.modules for name in ("lora_A", "lora_B")]
     for module in filter(None, [*modules, parts.pooler, parts.classifier, parts.mean_head]):
         yield from (tensor for name, tensor in module.named_parameters() if name in ("weight", "bias"))
-
-
-def _linear(flat: FlatParameters, *modules: nn.Linear) -> Linear:
-    return Linear(flat.slot(*(each.weight for each in modules)), flat.slot(*(each.bias for each in modules)))
 
 
 def _layer_norm(flat: FlatParameters, module: nn.LayerNorm) -> LayerNorm:

@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from flip.engine.collectors import PlainSum
 from flip.engine.draws import add_draws, new_key
@@ -34,12 +33,6 @@ SMOOTHING = 0.01
 _BUDGETS_A_PASS = 8
 
 
-def example_losses(logits: Tensor, labels: Tensor) -> Tensor:
-    if labels.is_floating_point():
-        return functional.mse_loss(logits.squeeze(1), labels.to(logits.dtype), reduction="none")
-    return functional.cross_entropy(logits, labels, reduction="none")
-
-
 class ForwardLearner(BackpropLearner):
     """It takes 2 * repeats forward passes for each trained layer. The loss need not be differentiable."""
 
@@ -47,14 +40,14 @@ class ForwardLearner(BackpropLearner):
         self,
         *arguments: Any,
         repeats: int = DEFAULT_REPEATS,
-        loss: Loss = example_losses,
+        loss: Loss | None = None,
         smoothing: float = SMOOTHING,
         **options: Any,
     ) -> None:
         super().__init__(*arguments, **options)
         if self._reduced_dtype or self._predicts_tokens:
             raise InputError("learner 'forward' needs a classifier and precision 'fp32'")
-        self._repeats, self._loss, self._smoothing = repeats, loss, smoothing
+        self._repeats, self._loss, self._smoothing = repeats, loss or self.objective.losses, smoothing
         if not self.encoder.trains_head_only:
             logger.warning(
                 "learner 'forward' is experimental inside the encoder: there it is far slower than 'backprop', "

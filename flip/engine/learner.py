@@ -17,7 +17,6 @@ from flip.engine.collectors import ClippedSum, PerLayerSum, PlainSum
 from flip.engine.encoder import PackedEncoder
 from flip.engine.examples import Examples
 from flip.engine.features import with_cached_features
-from flip.engine.losses import next_token_loss, summed_loss
 from flip.engine.neighbours import made_up_examples, norms_ignore_neighbours
 from flip.engine.packing import PackedBatch, Rows, micro_batches
 from flip.engine.parameters import FlatParameters
@@ -29,6 +28,8 @@ from flip.errors import InputError, RunError
 from flip.kernels import has_bfloat16, load_kernels
 from flip.kernels.interface import Kernels
 from flip.kernels.precision import full_precision, rounding_by_row
+from flip.kernels.twin import widened
+from flip.objectives import Objective, objective_of
 
 logger = logging.getLogger(__name__)
 
@@ -67,11 +68,13 @@ class BackpropLearner:
         *,
         clipping: Clipping = "global",
         precision: Precision = "fp32",
+        objective: Objective | None = None,
     ) -> None:
         if precision == "bf16" and not has_bfloat16(device):
             raise InputError(f"precision is 'bf16', which {torch.cuda.get_device_name(device)} lacks: use fp32")
         self.encoder = StockModel(model, device) if is_stock(model.config) else PackedEncoder(model, device)
         self.parameters = self.encoder.parameters
+        self.objective = objective or objective_of(model)
         # A head alone has nothing to gain, and keeps its cached features.
         self._reduced_dtype = torch.bfloat16 if precision == "bf16" and not self.encoder.trains_head_only else None
         self.kernels = kernels or load_kernels(device, self._reduced_dtype or self.parameters.values.dtype)
@@ -174,8 +177,7 @@ class BackpropLearner:
             self._summed_loss(packed, tape(collector, dtype)).backward()
 
     def _summed_loss(self, packed: PackedBatch, tape: Tape) -> Tensor:
-        logits = self.encoder(packed, tape)
-        return next_token_loss(logits, packed) if self._predicts_tokens else summed_loss(logits, packed.labels)
+        return self.objective.summed_loss(widened(self.encoder(packed, tape)), packed)
 
     @cached_property
     def trained_layers(self) -> int:

@@ -7,7 +7,8 @@ from typing import Literal
 from flip.errors import InputError
 
 TrainMode = Literal["full", "lora", "bias", "head"]
-Head = Literal["classifier", "mean"]
+Head = Literal["classifier", "mean", "prompt"]
+ObjectiveName = Literal["classes", "multi-label", "score", "next-token"]
 LearnerName = Literal["backprop", "forward"]
 Clipping = Literal["global", "per-layer"]
 Precision = Literal["fp32", "bf16"]
@@ -28,6 +29,9 @@ class Recipe:
     repeats: int = DEFAULT_REPEATS  # of the forward learner's perturbations
     clipping: Clipping = "global"
     precision: Precision = "fp32"
+    normalise: bool = False  # whether the head reads its centred input at a fixed length
+    template: str | None = None  # of a prompt head, such as "{text} It was {mask}."
+    label_words: tuple[str, ...] = ()  # what each class would put in the mask; by default its name
     # The mean of the head's input over public text. A part that all examples share would use up the clip norm.
     centre: tuple[float, ...] = field(default=(), repr=False)
 

@@ -6,6 +6,7 @@ from typing import Literal
 from flip.engine.recipe import TrainMode
 
 OptimizerName = Literal["adam", "sgd"]
+DEVICE_PATTERN = r"^(auto|cpu|cuda(:\d+)?)$"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from flip import wording
+from flip import formatting
 from flip.engine.draws import PIECE, add_draws, new_key
 from flip.engine.examples import Indices
 from flip.engine.sampling import assign_groups, draw_from_group
@@ -113,7 +113,7 @@ def check_buffers_fit(plan: Plan, *, weights: int, device: torch.device) -> None
     needed = buffer_bytes(plan, weights=weights)
     if needed > (room := room_for_buffers(device)):
         raise InputError(
-            f"noise 'bsr' needs {wording.size(needed)} of buffers, and there is room for {wording.size(room)}: "
+            f"noise 'bsr' needs {formatting.size(needed)} of buffers, and there is room for {formatting.size(room)}: "
             f"lower bands to {room // (4 * weights) + 1}, train fewer weights, or use noise 'bisr', which has none"
         )
 

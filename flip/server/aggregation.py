@@ -3,7 +3,7 @@
 import torch
 
 from flip.errors import RunError
-from flip.wire import NOT_FINITE, Weights, check_tensors
+from flip.protocol.messages import NOT_FINITE, Weights, check_tensors
 
 
 class NotFinite(RunError):

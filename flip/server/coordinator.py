@@ -9,17 +9,17 @@ from functools import partial
 from flwr.app import MessageType, RecordDict
 from flwr.serverapp import Grid
 
-from flip import wire
 from flip.config import RunConfig
 from flip.errors import Divergence, InputError, RunError
 from flip.mechanism import PrivacyPlan
-from flip.runs import RoundRecord, RunFolder
+from flip.protocol import messages
+from flip.protocol.messages import Proposal, RoundRequest, Weights
+from flip.protocol.training_request import Privacy, Receipt
+from flip.runs.folder import RoundRecord, RunFolder
+from flip.runs.summary import Skip, Summary
 from flip.server.aggregation import FederatedAverage
-from flip.server.asking import Asker, Faults, Member
+from flip.server.broadcast import Asker, Faults, Member
 from flip.server.global_model import GlobalModel
-from flip.summary import Skip, Summary
-from flip.terms import Privacy, Receipt
-from flip.wire import Proposal, RoundRequest, Weights
 
 
 def chosen_clients(config: RunConfig, round: int) -> list[int]:
@@ -92,7 +92,7 @@ class Coordinator:
         faults = asker.ask(
             clients,
             f"{MessageType.QUERY}.reserve",
-            lambda client: wire.encode(self.proposal(client)),
+            lambda client: messages.encode(self.proposal(client)),
             lambda client, answer: receipts.append(self._receipt(client, answer)),
         )
         asker.require_quorum(clients, faults)
@@ -104,20 +104,20 @@ class Coordinator:
         self._publish()
 
     def _train(self, asker: Asker, round: int, weights: Weights) -> tuple[Weights, tuple[Receipt, ...], Faults]:
-        clients, tensors = chosen_clients(self.config, round), wire.encode_tensors(weights)
+        clients, tensors = chosen_clients(self.config, round), messages.encode_tensors(weights)
         average, receipts = FederatedAverage(weights), {}
 
         def request(client: int) -> RecordDict:
             if self.config.deployment:
                 self._presume_spent(client, round)
-            return wire.encode(RoundRequest(**dict(self.proposal(client)), round=round), tensors)
+            return messages.encode(RoundRequest(**dict(self.proposal(client)), round=round), tensors)
 
         def accept(client: int, answer: RecordDict) -> None:
             receipt = self._receipt(client, answer)
             self._count(receipt)  # spent from this moment, whether or not the update is of use
             if receipt.round != round or receipt.steps < self._confirmed_steps(client):
                 raise RunError(f"its update is stale, from round {receipt.round}")
-            average.add(wire.take_tensors(answer), examples=receipt.plan.examples)
+            average.add(messages.take_tensors(answer), examples=receipt.plan.examples)
             receipts[client] = receipt
 
         faults = asker.ask(clients, MessageType.TRAIN, request, accept)
@@ -126,7 +126,7 @@ class Coordinator:
 
     def _receipt(self, client: int, answer: RecordDict) -> Receipt:
         """One that is for other terms would falsify the run's record."""
-        receipt, terms = wire.decode(Receipt, answer), self.proposal(client).terms
+        receipt, terms = messages.decode(Receipt, answer), self.proposal(client).terms
         plan, privacy = receipt.plan, terms.privacy
         if plan.examples != self.summary.clients[client - 1].examples:
             raise RunError("its data has changed since the run began")

@@ -6,14 +6,13 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from flip.data.task import Task
 from flip.engine.learner import Learner
 from flip.engine.recipe import Recipe
 from flip.errors import Divergence
-from flip.tasks.assembly import assemble
-from flip.tasks.metrics import class_accuracy, score
-from flip.tasks.models import Checkpoint
-from flip.tasks.task import Task
-from flip.wire import Weights
+from flip.models.assembly import assemble
+from flip.models.checkpoint import Checkpoint
+from flip.protocol.messages import Weights
 
 
 class GlobalModel:
@@ -29,7 +28,7 @@ class GlobalModel:
     ) -> None:
         self._task = task
         self._assemble = partial(
-            assemble, checkpoint, task.label_names, seed=seed, device=device, token_budget=token_budget
+            assemble, checkpoint, task.objective, seed=seed, device=device, token_budget=token_budget
         )
         self._assembly = self._assemble(recipe)
         self.learner = self._assembly.learner
@@ -52,6 +51,7 @@ class GlobalModel:
     def evaluate(self, weights: Weights) -> tuple[dict[str, float], dict[str, float]]:
         """The task's metrics, and the accuracy of each class of the main evaluation set."""
         self.learner.parameters.load(weights)
+        objective = self._task.objective
         metrics: dict[str, float] = {}
         by_class: dict[str, float] = {}
         for suffix, examples in self.evaluation.items():
@@ -59,9 +59,13 @@ class GlobalModel:
             if not np.isfinite(logits).all():
                 raise Divergence("the model's outputs are")
             metrics |= {
-                name + suffix: value for name, value in score(self._task.metrics, logits, examples.labels).items()
+                name + suffix: value for name, value in objective.measure_exactly(logits, examples.labels).items()
             }
-            by_class = by_class or class_accuracy(self._task.label_names, logits, examples.labels)
+            by_class = by_class or {
+                name: recall
+                for name, (_, recall, count) in objective.by_class(objective.totals(logits, examples.labels)).items()
+                if count
+            }
         return metrics, by_class
 
     def export(self, weights: Weights, folder: Path) -> None:

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING
 
 import streamlit as st
 
-from flip.analysis.document import markdown_text
 from flip.config import RunConfig
-from flip.runtime.launcher import Launch
-from flip.runtime.preview import Preview
+from flip.federation.launcher import Launch
+from flip.federation.resolve import Preview
+from flip.formatting.document import markdown_text
 from flip.ui.parts import explaining
 
 if TYPE_CHECKING:
-    from flip.runtime.deployment.roster import SiteStatus
+    from flip.federation.roster import SiteStatus
 
 # Of a simulation alone. `data` is a private file here, and flip submit would evaluate on it with no noise.
 _NOT_FOR_SITES = {"data", "clients", "partition", "dirichlet_alpha", "max_examples", "client_column", "engine"}
@@ -46,8 +46,8 @@ def offer(config: RunConfig, planned: Preview, folder_for: Callable[[RunConfig],
 
 def show_sites(server: Path, *, ask: bool = False) -> list["SiteStatus"]:
     # Flower's runtime takes a second to import, which a panel with no deployment should not wait for.
-    from flip.runtime.deployment.folders import ServerFolder
-    from flip.runtime.deployment.roster import site_statuses
+    from flip.deployment.folders import ServerFolder
+    from flip.federation.roster import site_statuses
 
     sites = site_statuses(ServerFolder.at(server), ask=ask)
     st.dataframe([site.row() for site in sites], hide_index=True)

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import streamlit as st
 
-from flip.analysis.document import markdown_text
 from flip.errors import InputError, RunError
+from flip.formatting.document import markdown_text
 
 
 def runs_directory() -> Path:

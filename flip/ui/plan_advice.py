@@ -5,13 +5,13 @@ from typing import Any
 
 import streamlit as st
 
-from flip.analysis.document import markdown_text
-from flip.analysis.forecast import read_shape
-from flip.analysis.planner import advice, tables
-from flip.analysis.planner.advice import OutsideFit, Prediction
-from flip.analysis.planner.fit import Fit, learning_settings, read_fit, shipped_fit
-from flip.analysis.planner.options import Caps, Option
 from flip.config import RunConfig
+from flip.formatting.document import markdown_text
+from flip.planner import advice, tables
+from flip.planner.advice import OutsideFit, Prediction
+from flip.planner.fit import Fit, learning_settings, read_fit, shipped_fit
+from flip.planner.forecast import read_shape
+from flip.planner.options import Caps, Option
 
 # The form has a question for these. Other recommended settings are held beside it.
 _ASKED = ("model", "train", "head", "layers", "lora_rank", "learner", "repeats", "clipping", "batch_size")

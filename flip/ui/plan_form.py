@@ -7,11 +7,11 @@ from typing import Any, get_args
 
 import streamlit as st
 
-from flip.analysis import glossary
 from flip.config import DEFAULT_BATCH_SIZE, DEFAULT_DELTA, DEFAULT_EPSILON, Partition, RunConfig, TaskName
 from flip.engine.recipe import DEFAULT_LORA_RANK, DEFAULT_REPEATS, Clipping, Head, LearnerName, Precision, TrainMode
 from flip.errors import InputError
 from flip.mechanism import ADJACENCIES_OF, MAX_BANDS, Accountant, NoiseName, Sampler
+from flip.report import glossary
 
 OWN_FILE = "own file"
 _TASK_NAMES = {"demo": "Demo (synthetic reviews)", OWN_FILE: "My own file"}

@@ -10,8 +10,8 @@ import pytest
 
 from flip.config import DEMO_MODEL
 from flip.errors import InputError
-from flip.tasks.models import Checkpoint
-from flip.wording import rounded_up
+from flip.formatting import rounded_up
+from flip.models.checkpoint import Checkpoint
 from tests.processes import FLIP, flags
 
 ACCOUNT = ["account", "--examples", 16837, "--batch-size", 550, "--steps", 155]

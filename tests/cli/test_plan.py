@@ -4,12 +4,12 @@ import pytest
 from typer.testing import CliRunner
 
 import flip
-from flip.analysis.choices import plan_of
-from flip.analysis.forecast import read_shape
-from flip.analysis.planner import advice, pilots, validation
-from flip.analysis.planner.fit import read_fit, shipped_fit
-from flip.analysis.planner.options import Option
 from flip.cli.main import app
+from flip.planner import advice, pilots, validation
+from flip.planner.choices import plan_of
+from flip.planner.fit import read_fit, shipped_fit
+from flip.planner.forecast import read_shape
+from flip.planner.options import Option
 
 pytestmark = pytest.mark.usefixtures("own_state")
 

@@ -7,9 +7,9 @@ from typer.testing import CliRunner
 
 import flip
 from flip.cli.main import app
+from flip.data.files.table import Layout
+from flip.data.files.unlabelled import read_texts
 from flip.errors import InputError
-from flip.tasks.files.table import Layout
-from flip.tasks.files.unlabelled import read_texts
 
 TEXTS = ["the film was good, I think", 'a "dull" story', "=1+1", "bad"]
 FILES = {

@@ -13,29 +13,30 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerFast
 
-from flip import wire
-from flip.clients.app import FAILURE, create_site_app
+from flip.clients.checkpoint_sanitizer import copy_vetted
 from flip.clients.policy import Policy, allowed_models
 from flip.clients.refusal import Refusal
+from flip.clients.rollback_guard import Witness
 from flip.clients.site import MOST_ATTEMPTS, MOST_FAILURES, Site
 from flip.clients.site_data import SiteData
 from flip.clients.site_ledger import Account, LedgerDamage, SiteLedger
-from flip.clients.vetting import copy_vetted
-from flip.clients.witness import Witness
 from flip.config import RunConfig
+from flip.data.demo import load_demo
+from flip.data.loading import load_task
+from flip.data.task import Split
 from flip.engine.recipe import Recipe
 from flip.engine.trainer import Trainer
 from flip.errors import InputError
+from flip.federation.resolve import shards_of
+from flip.flower.client_app import FAILURE, create_site_app
+from flip.flower.local_grid import LocalGrid
 from flip.mechanism import Budget
-from flip.runtime.local_grid import LocalGrid
-from flip.runtime.preview import shards_of
-from flip.tasks.assembly import assemble
-from flip.tasks.demo import load_demo
-from flip.tasks.loading import load_task
-from flip.tasks.models import Checkpoint
-from flip.tasks.task import Split
-from flip.terms import Terms
-from flip.wire import Blueprint, RoundRequest
+from flip.models.assembly import assemble
+from flip.models.checkpoint import Checkpoint
+from flip.objectives import Classes
+from flip.protocol import messages
+from flip.protocol.messages import Blueprint, RoundRequest
+from flip.protocol.training_request import Terms
 from tests.models import CPU, PLAIN_SGD, flatten
 
 CONFIG = RunConfig(rounds=3, local_steps=2, batch_size=4, epsilon=2, accountant="rdp")
@@ -83,7 +84,9 @@ class Bench:
 
 @pytest.fixture(scope="module")
 def weights(checkpoint):
-    assembly = assemble(Checkpoint(str(checkpoint), 32), LABELS, Recipe(), seed=0, device=CPU, token_budget=None)
+    assembly = assemble(
+        Checkpoint(str(checkpoint), 32), Classes(LABELS), Recipe(), seed=0, device=CPU, token_budget=None
+    )
     return assembly.learner.parameters.snapshot()
 
 
@@ -182,7 +185,7 @@ def test_a_forged_request_is_refused(bench, path, value, message):
     for parent in parents:
         inner = inner[parent]
     inner[name] = value
-    content = wire.encode(bench.request(), wire.encode_tensors(bench.weights))
+    content = messages.encode(bench.request(), messages.encode_tensors(bench.weights))
     content["record"]["json"] = json.dumps(fields)
     assert message in send(bench.start(), "train", content).error.reason
     assert not bench.ledger.read().runs
@@ -317,7 +320,7 @@ def test_a_failing_row_stays_in_the_sites_log_and_the_server_gets_few_tries(benc
     monkeypatch.setattr(Trainer, "step", fail)
     site = bench.start()
     reasons = [
-        send(site, "train", wire.encode(bench.request(), wire.encode_tensors(bench.weights))).error.reason
+        send(site, "train", messages.encode(bench.request(), messages.encode_tensors(bench.weights))).error.reason
         for _ in range(MOST_FAILURES + 1)
     ]
     assert reasons[:-1] == [FAILURE] * MOST_FAILURES

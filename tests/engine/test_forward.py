@@ -7,10 +7,11 @@ import pytest
 import torch
 
 from flip.engine.adaptation import adapt
-from flip.engine.forward import ForwardLearner, example_losses
+from flip.engine.forward import ForwardLearner
 from flip.engine.learner import BackpropLearner
 from flip.engine.recipe import Recipe
 from flip.kernels.twin import TorchKernels
+from flip.objectives import Classes
 from tests.models import CPU, example_gradients, flatten, random_examples, relative_error, small_model, take_gradient
 
 EXAMPLES = random_examples([3, 6, 2])
@@ -111,14 +112,14 @@ def fixed_directions(monkeypatch):
 
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
 def test_an_example_that_is_not_finite_adds_nothing_and_leaves_the_others_terms(poison, fixed_directions):
-    def sum_with(feature, loss=example_losses):
+    def sum_with(feature, loss=None):
         learner = ForwardLearner(copy.deepcopy(model), CPU, loss=loss)
         features = np.eye(3, 24, dtype=np.float32)
         features[1] = feature
         return summed(learner, replace(learner.prepare(EXAMPLES), labels=np.arange(3), features=features), 1)
 
     model = adapted(train="head", head="mean")
-    without = sum_with(0, lambda logits, labels: example_losses(logits, labels) * (labels != 1))
+    without = sum_with(0, lambda logits, labels: Classes(()).losses(logits, labels) * (labels != 1))
     assert relative_error(sum_with(poison), without) < 1e-6
 
 

@@ -11,9 +11,9 @@ from safetensors.torch import load_file
 
 import flip
 from flip.clients.client import Client
-from flip.runs import RunFolder
-from flip.runtime.local_grid import LocalGrid
-from flip.runtime.observer import Observer
+from flip.federation.observer import Observer
+from flip.flower.local_grid import LocalGrid
+from flip.runs.folder import RunFolder
 from flip.server.aggregation import FederatedAverage
 from tests.models import flatten
 
@@ -96,7 +96,7 @@ def test_a_client_whose_reply_was_lost_is_asked_again_and_releases_nothing_new(s
     def lose_one(grid, message):
         reply = deliver(grid, message)
         if message.metadata.message_type == "train" and not lost:
-            lost.append(flatten(flip.wire.take_tensors(reply.content)))
+            lost.append(flatten(flip.protocol.messages.take_tensors(reply.content)))
             return Message(Error(ErrorCode.NODE_UNAVAILABLE), reply_to=message)
         return reply
 

@@ -10,8 +10,8 @@ from urllib.parse import urlsplit
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from flip.run_index import known_runs
-from flip.runtime.launcher import Launch
+from flip.federation.launcher import Launch
+from flip.runs.index import known_runs
 from tests.processes import free_port, serving
 
 pytestmark = pytest.mark.usefixtures("own_state")

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 import flip
 from flip import ui
 from flip.cli.main import app
-from flip.runtime.launcher import Launch
+from flip.federation.launcher import Launch
 
 pytestmark = pytest.mark.usefixtures("own_state")
 

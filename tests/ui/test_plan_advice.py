@@ -5,7 +5,7 @@ import pytest
 from typer.testing import CliRunner
 
 from flip.cli.main import app
-from tests.analysis.planner.synthetic import synthetic_fit
+from tests.planner.synthetic import synthetic_fit
 from tests.ui.test_pages import button, metrics, open_page, run, texts
 
 pytestmark = pytest.mark.usefixtures("own_state")
@@ -14,9 +14,9 @@ pytestmark = pytest.mark.usefixtures("own_state")
 @pytest.fixture
 def plan(checkpoint, tmp_path, monkeypatch):
     (tmp_path / "fit.json").write_text(synthetic_fit({"small": str(checkpoint)}).model_dump_json())
-    monkeypatch.setattr("flip.analysis.planner.advice.BATCH_REACH", 1)  # fewer runs to calibrate
+    monkeypatch.setattr("flip.planner.advice.BATCH_REACH", 1)  # fewer runs to calibrate
     for slow in ("by_accountant", "by_batch_size"):
-        monkeypatch.setattr(f"flip.analysis.choices.{slow}", lambda *_: [])
+        monkeypatch.setattr(f"flip.planner.choices.{slow}", lambda *_: [])
     return lambda **answers: open_page("plan", fit=str(tmp_path), model=str(checkpoint), **answers)
 
 

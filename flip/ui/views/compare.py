@@ -5,11 +5,11 @@ from statistics import fmean
 
 import streamlit as st
 
-from flip.analysis import comparison
-from flip.analysis.document import markdown_text
-from flip.analysis.totals import Survey
-from flip.run_index import known_runs
-from flip.runs import Run
+from flip.formatting.document import markdown_text
+from flip.report import comparison
+from flip.runs.folder import Run
+from flip.runs.index import known_runs
+from flip.runs.totals import Survey
 from flip.ui import charts
 from flip.ui.parts import invite_a_first_run, names_of, runs_directory
 

@@ -5,21 +5,22 @@ from pathlib import Path
 
 import streamlit as st
 
-from flip import wording
+from flip import formatting
 from flip.accounting import advantage
 from flip.accounting.risk import detection_rate
-from flip.analysis import choices, prose
-from flip.analysis.document import markdown_text
-from flip.analysis.forecast import forecast
-from flip.analysis.planner.fit import Fit
-from flip.analysis.totals import Survey
 from flip.config import RunConfig
-from flip.run_index import known_runs, new_run_name
-from flip.runtime.launcher import Launch
-from flip.runtime.preview import Preview, preview, shards_of
-from flip.summary import ClientSummary
-from flip.tasks.loading import load_task, with_absolute_paths
-from flip.tasks.task import Task
+from flip.data.loading import load_task, with_absolute_paths
+from flip.data.task import Task
+from flip.federation.launcher import Launch
+from flip.federation.resolve import Preview, preview, shards_of
+from flip.formatting.document import markdown_text
+from flip.planner import choices
+from flip.planner.fit import Fit
+from flip.planner.forecast import forecast
+from flip.report import report_text
+from flip.runs.index import known_runs, new_run_name
+from flip.runs.summary import ClientSummary
+from flip.runs.totals import Survey
 from flip.ui import charts, deployment, plan_advice, plan_form
 from flip.ui.parts import explaining, runs_directory
 
@@ -74,16 +75,16 @@ def show_guarantee(planned: Preview, rows_a_person: int, fit: Fit | None) -> Non
     sizes = [client.examples for client in summary.clients]
     detection = choices.worst_detection(planned.config, sizes)
     with st.container(horizontal=True):
-        st.metric("Epsilon, worst client", wording.rounded_up(summary.epsilon))
-        st.metric("Protection", wording.strength(summary.epsilon, summary.delta, max(sizes)).capitalize())
-        st.metric("Detection, at most", wording.percent_up(detection))
+        st.metric("Epsilon, worst client", formatting.rounded_up(summary.epsilon))
+        st.metric("Protection", formatting.strength(summary.epsilon, summary.delta, max(sizes)).capitalize())
+        st.metric("Detection, at most", formatting.percent_up(detection))
         predicted = plan_advice.show_prediction(fit, planned.config, sizes) if fit else None
-    guarantee = wording.guarantee(summary.epsilon, summary.delta, summary.adjacency)
-    st.write(f"{prose.risk_sentence(detection)} The guarantee is {guarantee}.")
+    guarantee = formatting.guarantee(summary.epsilon, summary.delta, summary.adjacency)
+    st.write(f"{report_text.risk_sentence(detection)} The guarantee is {guarantee}.")
     if predicted:
         st.caption(predicted)
     if rows_a_person > 1:
-        bound = prose.group_bound(summary.epsilon, summary.delta, rows_a_person)
+        bound = report_text.group_bound(summary.epsilon, summary.delta, rows_a_person)
         st.warning(f"For a person with {rows_a_person} rows this weakens to {bound}.")
     if correlation := summary.correlation:
         (st.info if correlation.helps else st.warning)(correlation.sentence())
@@ -96,7 +97,7 @@ def show_clients(planned: Preview) -> None:
     rows = [
         {"Client": str(each.client), "Examples": f"{each.examples:,}", "Steps": f"{each.steps:,}"}
         | (
-            {"Noise multiplier": f"{each.noise_multiplier:g}", "Epsilon": wording.rounded_up(each.epsilon)}
+            {"Noise multiplier": f"{each.noise_multiplier:g}", "Epsilon": formatting.rounded_up(each.epsilon)}
             if each.epsilon is not None
             else {}
         )
@@ -114,9 +115,11 @@ def show_clients(planned: Preview) -> None:
 def show_launch(config: RunConfig, planned: Preview) -> None:
     cost = forecast(planned.config, planned.task, planned.planned)
     left, middle, right = st.columns(3)
-    left.metric("Time, roughly", wording.duration(cost.seconds), help="On this machine's processor, with no GPU.")
-    middle.metric("Peak memory, roughly", wording.size(cost.peak_bytes))
-    right.metric("Sent each round", wording.size(cost.bytes_a_round), help="Weights to the clients, and updates back.")
+    left.metric("Time, roughly", formatting.duration(cost.seconds), help="On this machine's processor, with no GPU.")
+    middle.metric("Peak memory, roughly", formatting.size(cost.peak_bytes))
+    right.metric(
+        "Sent each round", formatting.size(cost.bytes_a_round), help="Weights to the clients, and updates back."
+    )
 
     if spent := Survey.of(known_runs(runs_directory())).spending_on(config.data_name).sentences():
         st.warning(f"Each run spends again. On this data so far: {' '.join(spent)}")
@@ -169,8 +172,8 @@ def show_accountants(config: RunConfig, client: ClientSummary) -> None:
                 "Accountant": accountant.upper(),
                 "Sampler": plan.mechanism.sampler if plan else "",
                 "Noise multiplier": f"{plan.noise_multiplier:g}" if plan else "cannot prove it",
-                "Detection": wording.percent_up(detection_rate(plan)) if plan else "",
-                "Advantage": wording.percent_up(advantage(plan)) if plan else "",
+                "Detection": formatting.percent_up(detection_rate(plan)) if plan else "",
+                "Advantage": formatting.percent_up(advantage(plan)) if plan else "",
             }
         )
         table.dataframe(rows, hide_index=True)

@@ -7,24 +7,24 @@ from pathlib import Path
 
 import streamlit as st
 
-from flip.analysis import prose
-from flip.analysis.audit import record
-from flip.analysis.document import markdown_text, to_html_fragment
-from flip.analysis.report import Report, build_report
-from flip.analysis.totals import Survey
-from flip.analysis.verify import mismatches
+from flip.audit import record
 from flip.errors import RunError
-from flip.run_index import known_runs
-from flip.runs import RunFolder
+from flip.formatting.document import markdown_text, to_html_fragment
+from flip.report import report_text
+from flip.report.facts import Report, build_report
+from flip.report.verify import mismatches
+from flip.runs.folder import RunFolder
+from flip.runs.index import known_runs
+from flip.runs.totals import Survey
 from flip.ui.parts import choose_run, explaining, runs_directory
 
-_DOWNLOADS: dict[prose.Format, str] = {"html": "HTML", "md": "Markdown", "json": "JSON"}
+_DOWNLOADS: dict[report_text.Format, str] = {"html": "HTML", "md": "Markdown", "json": "JSON"}
 
 
 def show(report: Report, path: Path) -> None:
     with st.container(horizontal=True):
         for format, name in _DOWNLOADS.items():
-            text = prose.render(report, format)
+            text = report_text.render(report, format)
             st.download_button(f"Download as {name}", text, f"privacy-report-{report.name}.{format}", on_click="ignore")
     if report.epsilon is not None:
         if found := mismatches(report):
@@ -33,7 +33,7 @@ def show(report: Report, path: Path) -> None:
             st.success("This run's epsilons and risk figures were recomputed from the recorded plans, and agree.")
         with explaining():
             show_audit(report, path)
-    st.html(to_html_fragment(prose.sections(report)))
+    st.html(to_html_fragment(report_text.sections(report)))
 
 
 def show_audit(report: Report, path: Path) -> None:

@@ -4,12 +4,12 @@ from pathlib import Path
 
 import streamlit as st
 
-from flip import wording
-from flip.analysis.document import markdown_text
-from flip.run_index import known_runs
-from flip.runs import Run, RunFolder
-from flip.runtime.control import RunControl
-from flip.runtime.launcher import Launch, unborn_runs
+from flip import formatting
+from flip.federation.launcher import Launch, unborn_runs
+from flip.formatting.document import markdown_text
+from flip.runs.control import RunControl
+from flip.runs.folder import Run, RunFolder
+from flip.runs.index import known_runs
 from flip.ui import charts, deployment
 from flip.ui.parts import choose_run, explaining, runs_directory
 
@@ -58,7 +58,7 @@ def show(run: Run, launch: Launch, *, alive: bool) -> None:
     if summary.epsilon is None:
         columns[3].metric("Epsilon spent", "No privacy")
     else:
-        columns[3].metric(f"Epsilon spent ({summary.adjacency})", wording.rounded_up(summary.epsilon))
+        columns[3].metric(f"Epsilon spent ({summary.adjacency})", formatting.rounded_up(summary.epsilon))
 
     if summary.status == "completed":
         st.success(f"The model is in {markdown_text(run.path / 'model')}")
@@ -78,9 +78,8 @@ def show(run: Run, launch: Launch, *, alive: bool) -> None:
 def show_progress(run: Run, launch: Launch) -> None:
     control = RunControl(run.run_id)
     if progress := control.progress():
-        text = (
-            f"{progress.steps_done:,} of {progress.steps:,} steps, about {wording.duration(progress.seconds_left)} left"
-        )
+        left = formatting.duration(progress.seconds_left)
+        text = f"{progress.steps_done:,} of {progress.steps:,} steps, about {left} left"
         st.progress(progress.steps_done / progress.steps, text)
     # A process that is still loading would not see the request.
     if st.button(

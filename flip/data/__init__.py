@@ -1,0 +1,1 @@
+"""Texts and labels: users' files, GLUE, the demo, and how they are divided among clients."""

@@ -1,0 +1,58 @@
+"""A task's texts and labels, before tokenising."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from flip.engine.examples import Indices
+from flip.objectives import Objective
+
+
+@dataclass(frozen=True)
+class Split:
+    columns: tuple[list[str], ...] = field(repr=False)  # one column of texts, or two for pairs
+    labels: NDArray[Any] = field(repr=False)
+    clients: Indices | None = field(default=None, repr=False)  # each row's client, from 0, where the data says
+    persons: Indices | None = field(default=None, repr=False)  # each row's person, where the unit is the person
+
+    @classmethod
+    def joined(cls, parts: Sequence["Split"], *, owned: bool = False) -> "Split":
+        """With `owned`, each part is one client's."""
+        return cls(
+            tuple(list(chain(*pieces)) for pieces in zip(*(part.columns for part in parts), strict=True)),
+            np.concatenate([part.labels for part in parts]),
+            np.repeat(np.arange(len(parts)), list(map(len, parts))) if owned else None,
+        )
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def select(self, indices: Indices) -> "Split":
+        clients, persons = (None if each is None else each[indices] for each in (self.clients, self.persons))
+        return Split(
+            tuple([column[i] for i in indices] for column in self.columns), self.labels[indices], clients, persons
+        )
+
+    def at_most(self, count: int | None, seed: int) -> "Split":
+        """A random subset, as files are often sorted."""
+        if count is None or count >= len(self):
+            return self
+        return self.select(np.random.default_rng(seed).permutation(len(self))[:count])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    title: str
+    objective: Objective
+    train: Split
+    evaluation: dict[str, Split]  # by the suffix of their metrics' names; the main one has none
+    warnings: tuple[str, ...] = ()  # what about this data weakens the guarantee; stored, so nothing private
+    notices: tuple[str, ...] = ()  # how the data was read, for its owner alone; never stored
+
+    @property
+    def label_names(self) -> tuple[str, ...]:
+        return self.objective.label_names

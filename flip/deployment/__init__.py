@@ -1,0 +1,1 @@
+"""The folders, keys and certificates of a deployment's machines."""

@@ -1,0 +1,214 @@
+"""The folder that each machine of a deployment gets. It holds that machine's secrets and no other's."""
+
+import ipaddress
+import json
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from pathlib import Path
+from typing import Self, TypeVar
+
+from filelock import FileLock, Timeout
+from pydantic import BaseModel, ConfigDict, Field
+
+from flip.clients.site_ledger import SiteLedger
+from flip.deployment.keys import issue_certificates, new_site_key
+from flip.errors import Damage, InputError, RunError
+from flip.storage import replace_private_text, replacing
+
+FORMAT_VERSION = 1
+SERVER = "server"
+
+_SITE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,39}")
+_HOST_NAME = re.compile(r"(?=.{1,253}$)([a-z0-9_]([a-z0-9_-]{0,61}[a-z0-9])?\.)*[a-z]([a-z0-9_-]{0,61}[a-z0-9])?")
+
+
+class Address(BaseModel):
+    """Where sites reach the server."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    format_version: int = FORMAT_VERSION
+    host: str
+    port: int = Field(ge=1, le=65535)
+
+    @property
+    def address(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def is_loopback(self) -> bool:
+        with suppress(ValueError):
+            return ipaddress.ip_address(self.host).is_loopback
+        return self.host == "localhost"
+
+
+class Deployment(Address):
+    sites: dict[str, str]  # each name's public key
+
+
+class Membership(Address):
+    name: str
+
+
+Settings = TypeVar("Settings", bound=Address)
+
+
+class _Folder:
+    def __init__(self, path: Path) -> None:
+        self.path = path.expanduser().absolute()
+        self.authority = self.path / "authority.crt"
+
+    def _read(self, file: Path, kind: type[Settings], wanted: str) -> Settings:
+        if not file.exists():
+            raise InputError(f"{self.path} has no {file.name}: give {wanted}, as flip deploy init wrote it")
+        try:
+            content = json.loads(file.read_bytes())
+            if (version := content["format_version"]) > FORMAT_VERSION:
+                raise RunError(f"{self.path} has format version {version}, from a newer flip: upgrade flip")
+            return kind.model_validate(content)
+        except (ValueError, LookupError, TypeError) as error:
+            cause = str(error).partition("\n")[0]
+            raise Damage(f"{file} is damaged ({cause}): restore it from a copy") from None
+
+    @contextmanager
+    def _exclusive(self, lock_name: str, busy: str, *, wait: float = 1) -> Iterator[None]:
+        self.path.chmod(0o700)  # copying a folder often loosens it
+        lock = FileLock(self.path / lock_name, timeout=wait, mode=0o600)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise RunError(busy) from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+
+class SiteFolder(_Folder):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self.settings = self.path / "site.json"
+        self.key = self.path / "site.key"
+        self.socket = self.path / "node.sock"
+        self.log = self.path / "site.log"
+        self.ledger = SiteLedger(self.path / "ledger")
+
+    def read(self) -> Membership:
+        return self._read(self.settings, Membership, "a site's folder")
+
+    def serving(self) -> AbstractContextManager[None]:
+        return self._exclusive("client.lock", f"another flip client is running {self.path}: stop it first")
+
+    def renew_from(self, new: "SiteFolder") -> None:
+        """Takes all of a new folder but its ledger."""
+        self.read()
+        new.read()
+        with self.serving():
+            contents = [file.read_text() for file in (new.settings, new.authority, new.key)]
+            for file, content in zip((self.settings, self.authority, self.key), contents, strict=True):
+                replace_private_text(file, content)
+
+    def end_run(self, run_id: str) -> None:
+        with self.serving():
+            account = self.ledger.read()
+            if not account.find(run_id):
+                raise InputError(f"end is {run_id!r}: the ledger has no such run. flip budget lists them")
+            self.ledger.write(account.with_change([run_id], ended="its owner has ended the run"))
+
+
+class ServerFolder(_Folder):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self.settings = self.path / "deployment.json"
+        self.certificate = self.path / "server.crt"
+        self.key = self.path / "server.key"
+        self.socket = self.path / "control.sock"
+        self.introductions = self.path / "introductions.json"
+
+    @classmethod
+    def at(cls, path: Path) -> Self:
+        """The server's folder, given by its own path or by that of the deployment around it."""
+        inner = cls(path / SERVER)
+        return inner if inner.settings.exists() else cls(path)
+
+    def read(self) -> Deployment:
+        return self._read(self.settings, Deployment, "the server's folder")
+
+    def serving(self) -> AbstractContextManager[None]:
+        return self._exclusive("server.lock", f"another flip server is running {self.path}: stop it first")
+
+    def submitting(self, *, wait: float) -> AbstractContextManager[None]:
+        busy = f"another run is using the sites of {self.path}: wait for it, or stop it first"
+        return self._exclusive("submit.lock", busy, wait=wait)
+
+    def add_site(self, name: str, out: Path) -> None:
+        _check_names([name])
+        if out.exists():
+            raise InputError(f"{out} exists already: give --out another folder for site {name}")
+        with self._editing() as deployment:
+            if name in deployment.sites:
+                raise InputError(f"the deployment has a site {name} already: choose another name, or revoke it first")
+            private, public = new_site_key()
+            with replacing(out) as draft:
+                draft.mkdir(mode=0o700, parents=True)
+                site = SiteFolder(draft)
+                _write(site.settings, Membership(host=deployment.host, port=deployment.port, name=name))
+                replace_private_text(site.authority, self.authority.read_text())
+                replace_private_text(site.key, private)
+                site.ledger.create()
+            deployment.sites[name] = public
+
+    def revoke_site(self, name: str) -> None:
+        with self._editing() as deployment:
+            if deployment.sites.pop(name, None) is None:
+                raise InputError(f"the deployment has no site {name!r}: its sites are {', '.join(deployment.sites)}")
+
+    @contextmanager
+    def _editing(self) -> Iterator[Deployment]:
+        self.read()  # a wrong folder gets no lock file
+        with self._exclusive("edit.lock", f"another process is changing {self.settings}", wait=30):
+            yield (deployment := self.read())
+            _write(self.settings, deployment)
+
+
+def create_deployment(directory: Path, *, host: str, port: int, names: Sequence[str]) -> ServerFolder:
+    """`directory` gets a folder for the server and one for each site."""
+    host = _checked_host(host)
+    _check_names(names)
+    server = ServerFolder(directory / SERVER)
+    if taken := next(filter(Path.exists, map(server.path.with_name, (SERVER, *names))), None):
+        raise InputError(f"{taken} exists already, and may hold keys or a ledger: choose another folder")
+    certificates = issue_certificates(host)
+    server.path.mkdir(mode=0o700, parents=True)
+    replace_private_text(server.authority, certificates.authority)
+    replace_private_text(server.certificate, certificates.server)
+    replace_private_text(server.key, certificates.server_key)
+    _write(server.settings, Deployment(host=host, port=port, sites={}))
+    for name in names:
+        server.add_site(name, server.path.with_name(name))
+    return server
+
+
+def _write(file: Path, settings: Address) -> None:
+    replace_private_text(file, settings.model_dump_json(indent=2) + "\n")
+
+
+def _checked_host(host: str) -> str:
+    with suppress(ValueError):
+        if not (address := ipaddress.ip_address(host.strip("[]"))).is_unspecified:
+            return str(address)
+    if not _HOST_NAME.fullmatch(host.lower()):
+        raise InputError(f"host is {host!r}: give the name or IP address at which sites reach the server, with no port")
+    return host.lower()
+
+
+def _check_names(names: Sequence[str]) -> None:
+    for name in names:
+        if not _SITE_NAME.fullmatch(name) or name.lower() == SERVER:
+            raise InputError(
+                f"a site is named {name!r}: use up to 40 letters, digits, dots, dashes and underscores, "
+                f"and not {SERVER!r}"
+            )
+    if len({name.lower() for name in names}) < len(names):
+        raise InputError(f"clients is {','.join(names)!r}: name each site once")

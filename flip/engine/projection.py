@@ -1,0 +1,34 @@
+"""Linear layers on the flat buffer, with their LoRA adapters."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from flip.engine.packing import Rows
+from flip.engine.parameters import FlatParameters
+from flip.engine.rules import Linear
+from flip.engine.tape import Tape
+
+
+class Projection:
+    """Linear layers that read the same rows, as one matrix product, with their LoRA adapters if they have any."""
+
+    def __init__(self, flat: FlatParameters, *modules: Any) -> None:
+        self._layer = linear_layer(flat, *modules)
+        self._adapters = [
+            (Linear(flat.slot(module.lora_A.weight), None), Linear(flat.slot(module.lora_B.weight), None))
+            for module in modules
+            if hasattr(module, "lora_A")
+        ]
+
+    def __call__(self, inputs: Tensor, rows: Rows, tape: Tape) -> Tensor:
+        outputs = tape.linear(self._layer, inputs, rows)
+        if not self._adapters:
+            return outputs
+        changes = [tape.linear(up, tape.linear(down, inputs, rows), rows) for down, up in self._adapters]
+        return outputs + (torch.cat(changes, dim=1) if len(changes) > 1 else changes[0])
+
+
+def linear_layer(flat: FlatParameters, *modules: nn.Linear) -> Linear:
+    return Linear(flat.slot(*(each.weight for each in modules)), flat.slot(*(each.bias for each in modules)))

@@ -1,0 +1,238 @@
+"""A site's SuperNode: the one process that talks to the server. It holds no data, and executes nothing.
+
+`flip client` starts it, and learns from its standard output when a request waits, or why it gave up.
+"""
+
+import os
+import signal
+import ssl
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import httpx
+from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePrivateKey
+from flwr.app import Error, Message, RecordDict
+from flwr.common.constant import HEARTBEAT_DEFAULT_INTERVAL, ISOLATION_MODE_PROCESS, ErrorCode
+from flwr.proto.fleet_pb2 import ActivateNodeRequest
+from flwr.supercore.fab import Fab
+from flwr.supercore.inflatable.inflatable_object import get_object_tree
+from flwr.supercore.inflatable.inflatable_utils import ObjectUnavailableError
+from flwr.supercore.object_store import ObjectStoreFactory
+from flwr.supercore.primitives.asymmetric import bytes_to_private_key, public_key_to_bytes
+from flwr.supercore.run import Run, RunNotRunningException
+from flwr.supercore.task_identity import TaskIdentity
+from flwr.supernode import fleet_http_connection
+from flwr.supernode import start_client_internal as stock
+from flwr.supernode.fleet_http_client import FleetHttpClient
+from flwr.supernode.main import create_app
+from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
+from flwr.supernode.nodestate import NodeStateFactory
+
+import flip
+from flip.deployment.folders import SiteFolder
+from flip.errors import RunError
+from flip.flower.bundle import build_bundle, bundle_hash
+from flip.flower.local_api import quieten_flower, serve_privately
+
+_FOREIGN_BUNDLE = f"it runs only its installed flip {flip.__version__}, and the run is of another version or app"
+_VERIFY_BUNDLES = {"flip": "pinned"}  # any entry makes a SuperNode verify them
+_EAGER_POLLS = 12
+
+
+def main(folder: SiteFolder) -> None:
+    quieten_flower()
+    threading.excepthook = _start_again
+    threading.Thread(target=_follow_parent, daemon=True).start()
+    pin_bundle()
+    _tell("protected", "")
+    authority, key = _credentials(folder)
+    address = folder.read().address
+    wait_for_server(address, authority, key)
+    states = NodeStateFactory(ObjectStoreFactory())
+    serve_privately(create_app(states), folder.socket)
+    stock.start_client_internal(
+        state_factory=states,
+        server_address=address,
+        node_config={},
+        root_certificates=authority,
+        insecure=False,
+        authentication_keys=(key, key.public_key()),
+        max_retries=3,
+        isolation=ISOLATION_MODE_PROCESS,
+        trusted_entities=_VERIFY_BUNDLES,
+    )
+
+
+def pin_bundle() -> None:
+    """Flower has no setting for this, so it takes private hooks. A trial shows that they still have their effect."""
+    hooks = [
+        (stock, "_init_connection", _connection),
+        (stock, "_verify_fab", lambda fab, _: fab.hash_str == bundle_hash()),
+        (stock, "FAB_VERIFICATION_ERROR", Error(ErrorCode.INVALID_FAB, _FOREIGN_BUNDLE)),
+        (fleet_http_connection, "FleetHttpClient", _DirectClient),
+    ]
+    with suppress(Exception):
+        if all(hasattr(module, name) for module, name, _ in hooks):
+            for module, name, replacement in hooks:
+                setattr(module, name, replacement)
+            if _accepts(bundle_hash()) and not _accepts("0" * 64):
+                return
+    raise RunError("this version of Flower cannot be kept from accepting other apps: reinstall flip's dependencies")
+
+
+def _accepts(fab_hash: str) -> bool:
+    """Whether the SuperNode's own loop makes a task of a request from a run of this bundle."""
+    states, run = NodeStateFactory(ObjectStoreFactory()), Run.create_empty(1)
+    run.fab_hash, TaskIdentity.task_id, TaskIdentity.run_id, TaskIdentity.node_id = fab_hash, 1, 1, 1
+    states.state().set_node_id(2)
+    request = Message(RecordDict(), 2, "query")
+    stock._pull_and_store_message(
+        state=states.state(),
+        object_store=states.objectstore_factory.store(),
+        node_config={},
+        receive=lambda: (request, get_object_tree(request)),
+        get_run=lambda _: run,
+        get_fab=_own_bundle,
+        pull_object=lambda *_: b"",
+        confirm_message_received=lambda *_: None,
+        trusted_entities=_VERIFY_BUNDLES,
+    )
+    return bool(states.state().get_tasks())
+
+
+def _own_bundle(fab_hash: str, _run_id: int) -> Fab:
+    """No bundle is ever downloaded. This is the site's own, under the hash that the server named."""
+    return Fab(fab_hash, build_bundle(), {"valid_license": "pinned"})
+
+
+class _DirectClient(FleetHttpClient):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._client.follow_redirects = False  # or the server could aim a site at hosts on the site's own network
+
+
+@contextmanager
+def _connection(server_address: str, **options: Any) -> Iterator[tuple[Any, ...]]:
+    with fleet_http_connection.http_request_response(server_address, **options) as connection:
+        node_id, receive, send, get_run, _get_fab, pull_object, push_object, confirm = connection
+        _tell("notice", f"Connected to {server_address}")
+
+        def hand_over(run_id: int, message_id: str) -> None:
+            confirm(run_id, message_id)
+            _tell("request", "")
+
+        yield (
+            node_id,
+            _eager(receive),
+            _or_restart(lambda message, tree, _seconds: send(message, tree, 0.0)),  # the time depends on the data
+            get_run,
+            _own_bundle,
+            _or_restart(pull_object),
+            _or_restart(push_object),
+            _or_restart(hand_over),
+        )
+
+
+def _eager(receive: Callable[[], Any]) -> Callable[[], Any]:
+    """A SuperNode looks for work every three seconds, but one request tends to follow another at once."""
+    polls = _EAGER_POLLS
+
+    def receive_eagerly() -> Any:
+        nonlocal polls
+        while (received := receive()) is None and polls:
+            polls -= 1
+            time.sleep(0.25)
+        polls = _EAGER_POLLS if received else 0
+        return received
+
+    return receive_eagerly
+
+
+def _or_restart(call: Callable[..., Any]) -> Callable[..., Any]:
+    """Flower drops a message whose transfer fails, and says nothing. A new connection makes the server ask again."""
+
+    def guarded(*arguments: Any) -> Any:
+        try:
+            return call(*arguments)
+        except (ObjectUnavailableError, RunNotRunningException):
+            raise
+        except Exception as error:
+            _tell("notice", f"A transfer was cut short ({type(error).__name__})")
+            os._exit(1)
+
+    return guarded
+
+
+def wait_for_server(address: str, authority: bytes, key: EllipticCurvePrivateKey) -> None:
+    """Waits out whatever may pass, and explains what will not. Flower gives one error code for all of it."""
+    signing = NodeAuthHttpInterceptor(key, key.public_key())
+    greeting = ActivateNodeRequest(
+        public_key=public_key_to_bytes(key.public_key()), heartbeat_interval=HEARTBEAT_DEFAULT_INTERVAL
+    )
+    told = None
+    with _DirectClient.from_server_address(address, False, authority, [signing]) as client:
+        while True:
+            try:
+                client.ActivateNode(greeting)
+                return
+            except httpx.HTTPError as error:
+                if (cause := _passing_cause(error, address)) != told:
+                    _tell("notice", f"Waiting for the server at {address}: {(told := cause)}")
+            time.sleep(2)
+
+
+def _passing_cause(error: httpx.HTTPError, address: str) -> str:
+    if "CERTIFICATE_VERIFY_FAILED" in str(error):
+        raise RunError(
+            f"the server at {address} has no valid certificate from this deployment's authority, so nothing was sent "
+            f"to it. Check that this folder and the server's come from one flip deploy init ({error})"
+        )
+    if not isinstance(error, httpx.HTTPStatusError):
+        return str(error) or type(error).__name__
+    if error.response.status_code == httpx.codes.PRECONDITION_FAILED:
+        raise RunError(
+            f"the server at {address} refuses this site's key, which is unknown or revoked: "
+            "ask for a new folder, and take its key with flip deploy renew, which keeps the ledger"
+        )
+    if error.response.status_code == httpx.codes.UNAUTHORIZED:
+        return "the two clocks disagree. This one must be less than 5 seconds ahead and 5 minutes behind"
+    return f"it answers with status {error.response.status_code}"
+
+
+def _credentials(folder: SiteFolder) -> tuple[bytes, EllipticCurvePrivateKey]:
+    try:
+        ssl.create_default_context(cadata=(authority := folder.authority.read_bytes()).decode())
+        return authority, bytes_to_private_key(folder.key.read_bytes())
+    except (OSError, ValueError, TypeError) as error:
+        files = f"{folder.key} or {folder.authority.name}"
+        raise RunError(f"{files} cannot be read ({type(error).__name__}): restore it from a copy") from None
+
+
+def _follow_parent() -> None:
+    """The pipe closes however the parent ends."""
+    os.read(sys.stdin.fileno(), 1)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _start_again(failure: threading.ExceptHookArgs) -> None:
+    """A refused heartbeat ends its thread, and the site would then run on as offline. A new start finds out why."""
+    _tell("notice", f"The connection failed ({failure.exc_type.__name__})")
+    os._exit(1)
+
+
+def _tell(kind: str, text: str) -> None:
+    print(kind, " ".join(text.split()), flush=True)
+
+
+if __name__ == "__main__":
+    try:
+        main(SiteFolder(Path(sys.argv[1])))
+    except RunError as error:
+        _tell("error", str(error))
+    except KeyboardInterrupt:
+        pass  # the parent got it too

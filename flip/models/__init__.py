@@ -1,0 +1,1 @@
+"""Pretrained checkpoints: fetching, loading, exporting and applying them."""

@@ -1,0 +1,85 @@
+"""The interface that every objective implements."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from flip.engine.packing import PackedBatch
+
+Outputs = NDArray[np.float32]  # the model's, a row for each example
+Labels = NDArray[Any]
+Totals = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Prediction:
+    label: str | float  # a class, or the score of a regression
+    probabilities: dict[str, float]  # empty for a regression
+
+
+class Objective(ABC):
+    """Metrics follow from totals, which are sums over examples. So a client can add noise to them and release them."""
+
+    name: ClassVar[str]
+    problem_type: ClassVar[str | None]  # as transformers calls it
+    sensitivity: ClassVar[float]  # the largest L2 norm of one example's totals, whatever its outputs and label
+    label_type: ClassVar[type[np.generic]]
+    higher_is_better: ClassVar[bool] = True  # of the main metric
+
+    label_names: tuple[str, ...] = ()
+    score_range: tuple[float, float] | None = None
+    metrics: tuple[str, ...]  # the main one first
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        """A name for each of the head's outputs."""
+        return self.label_names
+
+    def blank_labels(self, count: int) -> Labels:
+        """Valid labels for examples that have none."""
+        return np.zeros(count, self.label_type)
+
+    @abstractmethod
+    def losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """A loss for each row of the outputs, from that row alone."""
+
+    def summed_loss(self, outputs: Tensor, batch: "PackedBatch") -> Tensor:
+        """Summed and not averaged, so that an example's gradient does not depend on how many others were drawn."""
+        return self.losses(outputs, batch.labels).sum()
+
+    @abstractmethod
+    def totals(self, outputs: Outputs, labels: Labels) -> Totals:
+        """The sum over the examples of a vector whose norm is at most `sensitivity`, even if outputs are not finite."""
+
+    @abstractmethod
+    def measure(self, totals: Totals) -> dict[str, float]:
+        """The metrics that totals give. Totals with noise may be negative."""
+
+    def measure_exactly(self, outputs: Outputs, labels: Labels) -> dict[str, float]:
+        """The metrics on public examples."""
+        return self.measure(self.totals(outputs, labels))
+
+    @abstractmethod
+    def baseline(self, totals: Totals) -> float | None:
+        """The main metric of the best constant answer, if the totals tell it."""
+
+    def sampling_variance(self, totals: Totals) -> Totals:
+        """How much each total would vary over other examples from the same source. This is right for counts."""
+        return totals.clip(min=0)
+
+    def by_class(self, totals: Totals) -> dict[str, tuple[float, float, float]]:
+        """Each class's precision, recall and number of examples."""
+        return {}
+
+    @abstractmethod
+    def decode(self, outputs: Tensor) -> list[Prediction]: ...
+
+
+def ratio(part: Any, whole: Any) -> Any:
+    """A share from 0 to 1, of numbers or arrays. Of nothing, the share is 0."""
+    return np.clip(part / np.where(whole > 0, whole, np.inf), 0, 1)

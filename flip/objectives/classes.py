@@ -1,0 +1,78 @@
+"""One class for each example."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+from torch import Tensor
+from torch.nn import functional
+
+from flip.objectives.base import Labels, Objective, Outputs, Prediction, Totals, ratio
+
+# Accuracy has two counts of its own: as a sum over the classes, it would collect the noise of them all.
+_ACCURACY_WEIGHT = math.sqrt(2)
+
+
+@dataclass(frozen=True)
+class Classes(Objective):
+    """The totals are the right and the wrong answers, then each class's hits, misses and false alarms."""
+
+    name = "classes"
+    problem_type = "single_label_classification"
+    sensitivity = 2.0  # a wrong answer adds the weight above, one miss and one false alarm
+    label_type = np.int64
+
+    label_names: tuple[str, ...] = field()
+    metrics: tuple[str, ...] = ("accuracy", "macro_f1")
+
+    def losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        return functional.cross_entropy(outputs, labels, reduction="none")
+
+    def totals(self, outputs: Outputs, labels: Labels) -> Totals:
+        answers = outputs.argmax(1)
+        right = answers == labels
+        counts = [
+            np.bincount(each, minlength=len(self.label_names))
+            for each in (labels[right], labels[~right], answers[~right])
+        ]
+        return np.concatenate([_ACCURACY_WEIGHT * np.array([right.sum(), (~right).sum()]), *counts])
+
+    def measure(self, totals: Totals) -> dict[str, float]:
+        hits, misses, false_alarms = totals[2:].reshape(3, -1)
+        f1 = ratio(2 * hits, 2 * hits + misses + false_alarms)
+        occurs = hits + misses + false_alarms != 0
+        values = {
+            "accuracy": round(float(ratio(totals[0], totals[:2].sum())), 14),
+            "macro_f1": f1[occurs].mean() if occurs.any() else 0,
+            "f1": f1[-1],  # GLUE's: that of the second of two classes
+            "matthews_correlation": _matthews(hits, hits + misses, hits + false_alarms),
+        }
+        return {name: float(values[name]) for name in self.metrics}
+
+    def baseline(self, totals: Totals) -> float:
+        if self.metrics[0] == "matthews_correlation":
+            return 0.0
+        hits, misses, _ = totals[2:].reshape(3, -1)
+        return round(float(ratio((hits + misses).max(), totals[:2].sum() / _ACCURACY_WEIGHT)), 14)
+
+    def sampling_variance(self, totals: Totals) -> Totals:
+        return np.concatenate([_ACCURACY_WEIGHT * totals[:2], totals[2:]]).clip(min=0)
+
+    def by_class(self, totals: Totals) -> dict[str, tuple[float, float, float]]:
+        hits, misses, false_alarms = totals[2:].reshape(3, -1)
+        columns = ratio(hits, hits + false_alarms), ratio(hits, hits + misses), (hits + misses).clip(min=0)
+        return dict(zip(self.label_names, zip(*(each.tolist() for each in columns), strict=True), strict=True))
+
+    def decode(self, outputs: Tensor) -> list[Prediction]:
+        names = self.label_names
+        return [
+            Prediction(names[row.index(max(row))], dict(zip(names, row, strict=True)))
+            for row in outputs.softmax(1).tolist()
+        ]
+
+
+def _matthews(hits: Totals, true: Totals, answered: Totals) -> float:
+    """A correlation with a constant is undefined, and counts as 0."""
+    count = true.sum()
+    spreads = (count**2 - true @ true) * (count**2 - answered @ answered)
+    return float(np.clip((hits.sum() * count - true @ answered) / math.sqrt(spreads), -1, 1)) if spreads > 0 else 0.0

@@ -1,0 +1,1 @@
+"""The privacy report, its verification, and comparisons of runs."""

@@ -1,0 +1,100 @@
+"""What a run keeps outside its shareable folder: simulated clients' ledgers, progress, and a request to stop."""
+
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from flip.clients.ledger import Ledger
+from flip.config import RunConfig
+from flip.errors import InputError
+from flip.protocol.training_request import Record
+from flip.storage import state_home
+
+
+class Progress(Record):
+    """Steps over all clients and rounds."""
+
+    steps_done: int
+    steps: int
+    seconds_left: float
+
+
+class Pace:
+    """Moves the time left from the first estimate to the pace so far, as steps accumulate."""
+
+    def __init__(self, start: Progress) -> None:
+        self._start = start
+        self._started = time.monotonic()
+        self._taken = 0
+
+    def step(self, count: int = 1) -> None:
+        self._taken += count
+
+    def progress(self) -> Progress:
+        start, taken = self._start, self._taken
+        if not taken:
+            return start
+        done = min(start.steps, start.steps_done + taken)
+        estimated = start.seconds_left / max(1, start.steps - start.steps_done)
+        weight = 5 if estimated else 0  # a deployment has no first estimate
+        a_step = (time.monotonic() - self._started + weight * estimated) / (taken + weight)
+        return Progress(steps_done=done, steps=start.steps, seconds_left=a_step * (start.steps - done))
+
+
+def check_quorum(config: RunConfig) -> None:
+    if config.quorum and config.quorum > config.clients_a_round:
+        raise InputError(f"quorum is {config.quorum}, but a round has {config.clients_a_round} clients: lower quorum")
+
+
+class RunControl:
+    def __init__(self, run_id: str) -> None:
+        self.run_id = run_id
+        self._folder = state_home() / "simulations" / run_id
+        self._published = 0.0
+
+    def create(self) -> None:
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+    def ledger(self, client: int) -> Ledger:
+        return Ledger(self._folder / f"client-{client}.safetensors")
+
+    def delete(self) -> None:
+        """Each ledger holds a whole update. Deleting them frees no budget: a client with no ledger refuses."""
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def publish(self, progress: Progress) -> None:
+        """At most twice a second. It only feeds a progress bar, so it is not worth a flush, or a failure."""
+        if time.monotonic() - self._published > 0.5:
+            self._published = time.monotonic()
+            with suppress(OSError):
+                draft = self._folder / "progress.draft"
+                draft.write_text(progress.model_dump_json())
+                draft.replace(self._folder / "progress.json")
+
+    def progress(self) -> Progress | None:
+        with suppress(OSError, ValueError):
+            return Progress.model_validate_json((self._folder / "progress.json").read_bytes())
+        return None
+
+    def request_stop(self) -> None:
+        """The run stops after its next step, as on Ctrl-C."""
+        (self._folder / "stop").touch()
+
+    def stop_requested(self) -> bool:
+        return (self._folder / "stop").exists()
+
+    def stop_if_asked(self) -> None:
+        if self.stop_requested():
+            raise KeyboardInterrupt
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """A request to stop is for this attempt only."""
+        try:
+            yield
+        finally:
+            self.withdraw_stop()
+
+    def withdraw_stop(self) -> None:
+        (self._folder / "stop").unlink(missing_ok=True)

@@ -1,0 +1,275 @@
+"""The only reader and writer of run folders. A folder holds no example and no secret, so it can be shared."""
+
+import json
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from filelock import FileLock, Timeout
+from pydantic import Field
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from flip.config import RunConfig
+from flip.errors import Damage, InputError, RunError
+from flip.protocol.training_request import Receipt, Record
+from flip.runs.summary import Summary
+from flip.storage import DRAFT_SUFFIX, append_line, is_locked, replace_text, replacing
+
+FORMAT_VERSION = 1
+
+_LOCK = ".lock"
+_CONFIG = "config.json"
+_ENVIRONMENT = "environment.json"
+_ORIGIN = "origin.json"
+_STATUS = "status.json"
+_ROUNDS = "rounds.jsonl"
+_RELEASES = "releases.jsonl"
+_AUDITS = "audits.jsonl"
+_CHECKPOINT = "checkpoint.safetensors"
+_MODEL = "model"
+_LOG = "run.log"
+
+Line = TypeVar("Line")
+
+
+class RoundRecord(Record):
+    round: int
+    metrics: dict[str, float]
+    class_accuracy: dict[str, float] = Field(default_factory=dict)
+    releases: tuple[Receipt, ...]
+
+
+class Origin(Record):
+    """What the checkpoint leaves out, and a resumed run must find as it was."""
+
+    centre: tuple[float, ...]
+    frozen_digest: str | None  # of the pretrained weights, if any of them are not trained
+
+
+@dataclass(frozen=True)
+class Run:
+    """What a run folder says at one moment."""
+
+    path: Path
+    run_id: str
+    config: RunConfig
+    summary: Summary
+    rounds: list[RoundRecord]
+    environment: dict[str, Any]
+    audits: list[dict[str, Any]] = field(default_factory=list)
+
+
+class RunFolder:
+    """Write only while holding `locked`. A run exists from the moment that its config.json does."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path.expanduser().absolute()
+
+    def holds_a_run(self) -> bool:
+        return os.path.exists(self.path / _CONFIG)  # noqa: PTH110 (this one is False for an unreadable folder)
+
+    def started_at(self) -> float:
+        return (self.path / _CONFIG).stat().st_mtime
+
+    def check_vacant(self) -> None:
+        if self.holds_a_run():
+            raise InputError(
+                f"out is {self.path}, which already holds a run: choose another folder, or use flip resume"
+            )
+        # What a process killed before it wrote config.json leaves behind is no run.
+        harmless = {_LOCK, _CONFIG + DRAFT_SUFFIX}
+        if self.path.exists() and (self.path.is_file() or {each.name for each in self.path.iterdir()} - harmless):
+            raise InputError(f"out is {self.path}, which is not an empty folder: choose another")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        lock = FileLock(self.path / _LOCK, timeout=1)  # a reader's `is_busy` holds it for an instant
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            raise RunError(f"another process is running {self.path}: wait for it, or stop it first") from None
+        except OSError as error:
+            raise InputError(f"cannot write to {self.path}: {error.strerror}. Choose another folder") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def is_busy(self) -> bool:
+        """Whether a process is writing the run now."""
+        return is_locked(self.path / _LOCK)
+
+    def create(self, run_id: str, config: RunConfig) -> None:
+        self.check_vacant()
+        settings = config.model_dump(mode="json", exclude={"out", "dry_run"})
+        self._write_json(_CONFIG, {"format_version": FORMAT_VERSION, "run_id": run_id, **settings})
+
+    def read_config(self) -> tuple[str, RunConfig]:
+        if not self.holds_a_run():
+            raise InputError(f"{self.path} holds no run: give a folder that flip simulate made, or start one")
+        with self._reading(_CONFIG) as path:
+            settings = json.loads(path.read_bytes())
+            if (version := settings.pop("format_version")) > FORMAT_VERSION:
+                raise RunError(f"{self.path} has format version {version}, from a newer flip: upgrade flip")
+            if not re.fullmatch("[0-9a-f]{32}", run_id := settings.pop("run_id")):  # it names a folder
+                raise ValueError("run_id is not 32 hexadecimal digits")
+            return run_id, RunConfig(**settings, out=self.path)
+
+    def write_environment(self, environment: Mapping[str, Any]) -> None:
+        """The first one stays; the log notes what a resumed run found."""
+        if (self.path / _ENVIRONMENT).exists():
+            self.log(f"resumed with {json.dumps(environment)}")
+        else:
+            self._write_json(_ENVIRONMENT, environment)
+
+    def read_environment(self) -> dict[str, Any]:
+        if not (self.path / _ENVIRONMENT).exists():
+            return {}
+        with self._reading(_ENVIRONMENT) as path:
+            return dict(json.loads(path.read_bytes()).items())
+
+    def write_origin(self, origin: Origin) -> None:
+        self._write_json(_ORIGIN, origin.model_dump())
+
+    def read_origin(self) -> Origin | None:
+        if not (self.path / _ORIGIN).exists():
+            return None
+        with self._reading(_ORIGIN) as path:
+            return Origin.model_validate_json(path.read_bytes())
+
+    def write_summary(self, summary: Summary) -> None:
+        """It must count the releases added since the last one, which it replaces."""
+        self._write_json(_STATUS, summary.model_dump(mode="json"))
+        (self.path / _RELEASES).unlink(missing_ok=True)
+
+    def add_release(self, receipt: Receipt) -> None:
+        self._append(_RELEASES, receipt)
+
+    def read_summary(self) -> Summary | None:
+        if not self.has_status():
+            return None
+        releases = self._read_lines(_RELEASES, Receipt.model_validate_json)  # first: a writer removes them last
+        with self._reading(_STATUS) as path:
+            summary = Summary.model_validate_json(path.read_bytes()).changed(run=self.path)
+        with self._reading(_RELEASES):
+            return summary.with_receipts(releases)
+
+    def commit_round(self, record: RoundRecord, weights: dict[str, Tensor]) -> None:
+        """The checkpoint decides: after a crash between the two writes, `rewind` drops the line."""
+        self._append(_ROUNDS, record)
+        with replacing(self.path / _CHECKPOINT) as draft:
+            save_file(weights, draft, metadata={"round": str(record.round)})
+            self._make_shareable(draft)
+
+    def read_rounds(self) -> list[RoundRecord]:
+        return self._read_lines(_ROUNDS, RoundRecord.model_validate_json)
+
+    def add_audit(self, audit: Record) -> None:
+        """One appended line, outside the run's lock: a run can be audited while it trains."""
+        self._append(_AUDITS, audit)
+
+    def read_audits(self) -> list[dict[str, Any]]:
+        return self._read_lines(_AUDITS, json.loads)
+
+    def has_status(self) -> bool:
+        return (self.path / _STATUS).exists()
+
+    def read(self) -> Run:
+        """For any reader, at any time. A run that says it is going but has no writer was killed, and is stopped."""
+        run_id, config = self.read_config()
+        # In this order: a writer adds a round's line before it counts the round.
+        was_busy, summary, rounds = self.is_busy(), self.read_summary(), self.read_rounds()
+        if summary is None:
+            raise InputError(f"{self.path} has no {_STATUS} yet: flip resume writes it")
+        with self._reading(_ROUNDS):
+            if len(rounds) < summary.rounds:
+                raise ValueError(f"it has {len(rounds)} of the {summary.rounds} finished rounds")
+        with self._reading(_STATUS):
+            _check_agreement(config, summary, rounds)
+        if summary.status in ("planned", "running") and not (was_busy or self.is_busy()):
+            summary = summary.changed(status="stopped")
+        return Run(self.path, run_id, config, summary, rounds, self.read_environment(), self.read_audits())
+
+    def current_summary(self, unstarted: Summary) -> Summary:
+        """What is recorded as spent, even if status.json is lost or out of date."""
+        summary, rounds = self.read_summary() or unstarted, self.read_rounds()
+        latest = self._read_lines(_RELEASES, Receipt.model_validate_json)
+        with self._reading(_ROUNDS):
+            return summary.with_receipts([*(each for record in rounds for each in record.releases), *latest])
+
+    def rewind(self) -> tuple[list[RoundRecord], dict[str, Tensor] | None]:
+        """Go back to the last checkpoint: the rounds up to it and its weights, if there is one."""
+        finished, weights = 0, None
+        if (self.path / _CHECKPOINT).exists():
+            with self._reading(_CHECKPOINT) as path, safe_open(path, "pt") as file:
+                finished = int(file.metadata()["round"])
+                weights = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        records = self.read_rounds()
+        if len(records) not in (finished, finished + 1):
+            raise Damage(
+                f"{self.path} is damaged: {_ROUNDS} has {len(records)} rounds and {_CHECKPOINT} has {finished}. "
+                "Restore them from a copy"
+            )
+        replace_text(self.path / _ROUNDS, "".join(each.model_dump_json() + "\n" for each in records[:finished]))
+        return records[:finished], weights
+
+    def write_model(self, export: Callable[[Path], None]) -> None:
+        if not (self.path / _MODEL).exists():  # if it does, it is whole
+            with replacing(self.path / _MODEL) as draft:
+                export(draft)
+                self._make_shareable(*draft.iterdir())
+
+    def log(self, message: str) -> None:
+        """With no times: how long a round takes depends on the private examples that were drawn."""
+        with (self.path / _LOG).open("a", encoding="utf-8") as file:
+            file.write(message + "\n")
+
+    def _append(self, name: str, record: Record) -> None:
+        append_line(self.path / name, record.model_dump_json())
+
+    def _read_lines(self, name: str, parse: Callable[[bytes], Line]) -> list[Line]:
+        with self._reading(name) as path:
+            try:
+                *whole_lines, _torn = path.read_bytes().split(b"\n")
+            except FileNotFoundError:
+                return []
+            return list(map(parse, whole_lines))
+
+    def _write_json(self, name: str, content: Mapping[str, Any]) -> None:
+        replace_text(self.path / name, json.dumps(content, indent=2) + "\n")
+
+    def _make_shareable(self, *files: Path) -> None:
+        """safetensors writes for the owner alone, whatever the umask."""
+        for file in files:
+            shutil.copymode(self.path / _CONFIG, file)
+
+    @contextmanager
+    def _reading(self, name: str) -> Iterator[Path]:
+        try:
+            yield self.path / name
+        except (OSError, ValueError, LookupError, TypeError, AttributeError, SafetensorError) as error:
+            cause = str(error).partition("\n")[0]
+            raise Damage(f"{self.path / name} is damaged ({cause}): restore it from a copy") from None
+
+
+def _check_agreement(config: RunConfig, summary: Summary, rounds: list[RoundRecord]) -> None:
+    if [client.client for client in summary.clients] != list(range(1, config.clients + 1)):
+        raise ValueError(f"its clients are not those of {_CONFIG}")
+    privacy = [summary.delta, summary.accountant, summary.sampler, summary.adjacency]
+    if any((each is None) != config.no_privacy for each in [*privacy, *(each.epsilon for each in summary.clients)]):
+        raise ValueError(f"it and {_CONFIG} disagree on whether the run is private")
+    if not config.no_privacy and (summary.delta, summary.adjacency) != (config.delta, config.adjacency):
+        raise ValueError(f"its delta or adjacency is not that of {_CONFIG}")
+    # The summary was read first, so only the rounds that it counts must be in it.
+    for receipt in (each for record in rounds[: summary.rounds] for each in record.releases):
+        client = summary.clients[receipt.client - 1]
+        if client.steps < receipt.steps or (client.steps == receipt.steps and client.epsilon != receipt.epsilon):
+            raise ValueError(f"it and {_ROUNDS} disagree on what client {client.client} has spent")

@@ -1,1 +1,0 @@
-"""The two apps on separate machines, over Flower's SuperLink and SuperNodes."""

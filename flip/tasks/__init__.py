@@ -1,1 +1,0 @@
-"""Data, partitions, pretrained models and metrics."""

@@ -1,0 +1,153 @@
+"""The audit against the real engine, and against the same engine with faults planted in it."""
+
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+import flip
+from flip.audit.procedure import audit
+from flip.audit.target import Subject
+from flip.cli.main import app
+from flip.engine.learner import BackpropLearner
+from flip.mechanism import PrivacyPlan
+from flip.planner.choices import plan_of
+from tests.models import CPU
+
+MECHANISMS = {
+    "fixed": {"sampler": "fixed", "adjacency": "replace-one", "optimizer": "sgd"},
+    "cyclic": {"noise": "bsr", "bands": 3, "optimizer": "sgd", "momentum": 0.5},
+    "epochs": {"noise": "bsr", "bands": 4, "sampler": "epochs", "adjacency": "zero-out"},
+    "bisr": {"noise": "bisr", "bands": 3},
+    "per-layer": {"clipping": "per-layer", "precision": "bf16", "train": "lora"},
+    "forward": {"learner": "forward", "train": "head"},
+}
+
+
+def command(*arguments, status=0):
+    result = CliRunner().invoke(app, [*map(str, arguments), "--json"], catch_exceptions=False)
+    assert result.exit_code == status, result.stderr
+    return json.loads(result.stdout)
+
+
+def small_audit(canaries=1000, **settings):
+    config = flip.RunConfig(**{"epsilon": 1, "batch_size": 100, "rounds": 2, "local_steps": 5} | settings)
+    return audit(Subject(config, plan_of(config, 1, 500), "Small"), device=CPU, canaries=canaries)
+
+
+def failed_checks(result):
+    return [check.name for check in result.checks if not check.passed]
+
+
+@pytest.fixture
+def scale_noise(monkeypatch):
+    def plant(share):
+        faulty = property(lambda plan: share * plan.noise_multiplier * plan.clip_norm)
+        monkeypatch.setattr(PrivacyPlan, "noise_std", faulty)
+
+    return plant
+
+
+@pytest.fixture
+def scale_clip_norm(monkeypatch):
+    def plant(factor):
+        sound = BackpropLearner.add_clipped_gradients
+        monkeypatch.setattr(
+            BackpropLearner,
+            "add_clipped_gradients",
+            lambda learner, batch, clip_norm: sound(learner, batch, clip_norm=factor * clip_norm),
+        )
+
+    return plant
+
+
+def test_the_self_test_passes_the_real_engine():
+    result = command("audit")
+    assert (result["verdict"], result["canaries"]) == ("no violation found", 5000)
+    assert result["epsilon_lower"] < 0.99 < result["epsilon_claimed"] <= 1
+    assert result["checks"][0]["measured"] > 0.999  # so clipping was at work, and was not overdone
+
+
+def test_the_self_test_catches_a_quarter_of_the_noise(scale_noise):
+    scale_noise(1 / 4)
+    result = command("audit", status=1)
+    assert result["verdict"] == "violation"
+    assert result["epsilon_lower"] > result["epsilon_claimed"]
+    assert result["checks"][2]["measured"] == pytest.approx(1 / 4, rel=0.02)
+
+
+def test_the_self_test_catches_missing_clipping(scale_clip_norm):
+    scale_clip_norm(1e9)
+    result = command("audit", status=1)
+    assert result["verdict"] == "violation"
+    assert result["epsilon_lower"] > result["epsilon_claimed"]
+    assert result["checks"][0]["measured"] > 100
+
+
+@pytest.mark.parametrize("name", MECHANISMS)
+def test_each_mechanism_passes_and_is_caught_with_too_little_noise(name, scale_noise):
+    assert small_audit(**MECHANISMS[name]).verdict == "no violation found"
+    scale_noise(1 / 12)
+    result = small_audit(**MECHANISMS[name])
+    assert result.epsilon_lower > result.epsilon_claimed
+
+
+def test_the_direct_checks_catch_faults_that_are_too_small_for_the_attack(scale_noise, scale_clip_norm):
+    scale_noise(0.9), scale_clip_norm(1.001)
+    result = small_audit()
+    assert (result.verdict, failed_checks(result)[:2]) == ("violation", ["Largest clipped norm", "Noise on a step"])
+    assert result.epsilon_lower < result.epsilon_claimed
+
+
+def test_clipping_a_whole_batch_as_one_is_caught(monkeypatch):
+    def clip_the_sum(learner, batch, clip_norm):
+        learner.add_gradients(batch)
+        learner.parameters.gradient.mul_(0.99 * clip_norm / (learner.parameters.gradient.norm() + 1e-9))
+
+    monkeypatch.setattr(BackpropLearner, "add_clipped_gradients", clip_the_sum)
+    assert failed_checks(small_audit(canaries=100)) == ["Batch less its parts"]
+
+
+def test_a_key_that_is_used_again_is_caught(monkeypatch):
+    monkeypatch.setattr("flip.engine.trainer.new_key", lambda: bytes(32))
+    assert "Noise over all steps" in failed_checks(small_audit())
+
+
+def test_a_claim_beyond_the_canaries_reach_is_inconclusive():
+    result = small_audit(canaries=100, epsilon=6)
+    assert result.verdict == "inconclusive"
+    assert result.epsilon_ceiling < result.epsilon_claimed
+
+
+@pytest.mark.usefixtures("own_state")
+def test_a_runs_audits_are_in_its_report_and_a_violation_stays(settings, scale_noise, monkeypatch):
+    run = flip.simulate(flip.RunConfig(**settings | {"epsilon": (1, 2, 1.5), "train": "lora"}))
+    assert "No empirical audit" in CliRunner().invoke(app, ["report", str(run.run)]).stdout
+    first = command("audit", run.run, "--canaries", 500)
+    assert first["epsilon_claimed"] == run.epsilon
+    assert first["subject"].startswith("Client 2: 12 steps on 100 examples")
+    assert (command("report", run.run)["audits"], first["caveat"]) == ([first], "")
+    environment = run.run / "environment.json"
+    environment.write_text(environment.read_text().replace(f'"flip-dp": "{flip.__version__}"', '"flip-dp": "0.0.1"'))
+
+    scale_noise(0)
+    assert "with flip 0.0.1" in command("audit", run.run, "--canaries", 500, "--client", 1, status=1)["caveat"]
+    monkeypatch.undo()
+    command("audit", run.run, "--canaries", 500)
+    text = CliRunner().invoke(app, ["report", str(run.run)]).stdout
+    assert "Violation" in text.partition("## Setting")[0]
+    assert "3 audits" in text
+
+
+@pytest.mark.parametrize(
+    ("content", "flags", "message"),
+    [
+        ("no_privacy = true", [], "no guarantee to audit"),
+        ("", ["--client", 5], "client is 5"),
+        ("", ["--canaries", 3], "canaries is 3"),
+        ("", ["--noise", "bisr", "--sampler", "cyclic"], "does not cover"),
+    ],
+)
+def test_a_wrong_request_is_explained(tmp_path, content, flags, message):
+    (tmp_path / "run.toml").write_text(f"batch_size = 3000\n{content}")
+    assert message in command("audit", tmp_path / "run.toml", *flags, status=2)["error"]

@@ -1,0 +1,65 @@
+"""`flip server` or `flip client`, with taps for a test. Its first argument is the folder that they report to."""
+
+import hashlib
+import sys
+import time
+from pathlib import Path
+
+from flip.cli.main import main
+
+TAPS = Path(sys.argv.pop(1))
+
+
+def note(name, content):
+    with (TAPS / name).open("ab") as file:
+        file.write(content)
+
+
+def tap_server():
+    from flip.flower.link import Link
+
+    public = Link.public
+
+    async def recorded(link, scope, receive, send):
+        async def receive_and_note():
+            event = await receive()
+            note("traffic", event.get("body", b""))
+            return event
+
+        await public(link, scope, receive_and_note, send)
+
+    Link.public = recorded
+
+
+def tap_site():
+    """A file `hold-N` pauses the site after N steps, and `fail` makes it quote its last row."""
+    from flip.clients.site import Site
+    from flip.engine.optimizer import Optimizer
+    from flip.engine.trainer import Trainer
+
+    train, step, update = Site.train, Trainer.step, Optimizer.step
+
+    def noted_train(site, request, weights):
+        release = train(site, request, weights)
+        digest = hashlib.sha256(b"".join(release.update[name].numpy().tobytes() for name in sorted(weights)))
+        note("releases", f"{request.run_id} {request.round} {digest.hexdigest()}\n".encode())
+        return release
+
+    def held_step(trainer):
+        if (TAPS / "fail").exists():
+            raise ValueError(Path(sys.argv[sys.argv.index("--data") + 1]).read_text().splitlines()[-1])
+        while (TAPS / f"hold-{trainer.steps_taken}").exists():
+            (TAPS / "held").touch()
+            time.sleep(0.05)
+        step(trainer)
+
+    def noted_update(optimizer, *, batch_size, noise):
+        if noise:
+            note("keys", noise.key.hex().encode() + b"\n")
+        update(optimizer, batch_size=batch_size, noise=noise)
+
+    Site.train, Trainer.step, Optimizer.step = noted_train, held_step, noted_update
+
+
+tap_server() if sys.argv[1] == "server" else tap_site()
+main()

@@ -1,0 +1,62 @@
+import time
+
+import pytest
+
+import flip
+from flip.federation.launcher import Launch, unborn_runs
+from flip.runs.folder import RunFolder
+
+pytestmark = pytest.mark.usefixtures("own_state")
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 180
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def test_a_launched_run_starts_once_stops_on_request_and_resumes(settings):
+    config = flip.RunConfig(**settings, local_steps=60)
+    launch = Launch(config.out)
+    launch.start(config), Launch(config.out).start(config), Launch(config.out).resume()
+    assert unborn_runs() == [config.out]
+    wait_until((config.out / "checkpoint.safetensors").exists)
+    assert RunFolder(config.out).read().summary.status == "running"
+    launch.stop()
+    wait_until(lambda: not launch.is_alive())
+    assert RunFolder(config.out).read().summary.status == "stopped"
+    assert (launch.failure(), launch.log.read_text().count("Estimated time")) == (None, 1)
+
+    launch.resume()
+    wait_until(lambda: not launch.is_alive())
+    summary = RunFolder(config.out).read().summary
+    assert (summary.status, summary.clients[0].steps) == ("completed", 180)
+
+
+def test_a_launch_that_makes_no_folder_keeps_its_cause(settings):
+    launch = Launch(settings["out"])
+    launch.start(flip.RunConfig(**settings | {"batch_size": 999}))
+    wait_until(lambda: not launch.is_alive())
+    assert "batch_size is 999" in launch.failure()
+    assert unborn_runs() == [settings["out"]]
+    launch.forget()
+    assert unborn_runs() == []
+
+
+def test_a_pausing_run_goes_a_round_at_a_time_within_one_budget(settings):
+    summary = flip.simulate(flip.RunConfig(**settings, pause=True))
+    assert (summary.status, summary.rounds) == ("paused", 1)
+    Launch(summary.run).stop()
+    assert RunFolder(summary.run).read().summary.status == "stopped"
+    later = [flip.resume(summary.run) for _ in range(2)]
+    assert [(each.status, each.rounds) for each in later] == [("paused", 2), ("completed", 3)]
+    assert summary.epsilon < later[0].epsilon < later[1].epsilon <= 3
+
+
+def test_a_killed_run_reads_as_stopped(settings):
+    folder = RunFolder(flip.simulate(flip.RunConfig(**settings, pause=True)).run)
+    folder.write_summary(folder.read_summary().changed(status="running"))
+    assert folder.read().summary.status == "stopped"
+    with folder.locked():
+        assert folder.read().summary.status == "running"

@@ -1,0 +1,50 @@
+"""A fit whose pilots follow a known law, with a little measurement error."""
+
+import numpy as np
+
+from flip.config import RunConfig
+from flip.planner.fit import Fit, Pilot, Setup, Variant, learning_settings
+from flip.planner.forecast import Shape
+
+RATIOS = [0.0005 * 2**power for power in range(7)]
+SETUP = Setup(
+    task="demo",
+    title="a known law",
+    fingerprint="",
+    metric="accuracy",
+    evaluated=10_000,
+    clients=4,
+    examples=12_000,
+    batch_size=256,
+    rounds=20,
+    local_steps=4,
+)
+# The larger model ends better, and learns more slowly for its compute.
+LAWS = {"small": {"floor": 0.30, "width": 32}, "large": {"floor": 0.10, "width": 128}}
+
+
+def true_loss(name, steps, ratio):
+    return LAWS[name]["floor"] + (1 + 150 * ratio) / steps ** (0.5 - 4 * ratio)
+
+
+def true_score(name, steps, ratio):
+    return 1 - true_loss(name, steps, ratio) / 5
+
+
+def synthetic_fit(models=None):
+    """`models` maps each law's name to the model that follows it."""
+    generator, variants = np.random.default_rng(0), []
+    for name, model in (models or {name: name for name in LAWS}).items():
+        width, pilots = LAWS[name]["width"], []
+        for ratio in RATIOS:
+            losses = true_loss(name, SETUP.steps, ratio) * generator.normal(1, 0.01, SETUP.rounds)
+            pilots.append(Pilot(ratio=ratio, seed=0, losses=losses.tolist(), scores=(1 - losses / 5).tolist()))
+        variants.append(
+            Variant(
+                settings=learning_settings(RunConfig(model=model, learning_rate=0.0123), width=width),
+                shape=Shape(layers=2, width=width, inner_width=2 * width, embedding_rows=1000),
+                length=12,
+                pilots=pilots,
+            )
+        )
+    return Fit(version="0", setup=SETUP, monotone_loss=True, variants=variants)
