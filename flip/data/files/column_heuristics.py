@@ -9,6 +9,7 @@ from functools import lru_cache
 LABEL_NAMES = [
     {"label", "labels", "gold label"},
     {"class", "target", "category", "sentiment", "polarity", "intent", "topic", "emotion", "is duplicate", "y"},
+    {"intents", "tags", "score", "rating"},
 ]
 TEXT_NAMES = [
     {"text", "texts"},

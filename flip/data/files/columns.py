@@ -12,13 +12,15 @@ _SAMPLED_ROWS = 2000
 @dataclass(frozen=True)
 class Columns:
     texts: tuple[int, ...]  # positions from 0: one, or two for pairs
-    label: int
+    label: int | None
     client: int | None
+    person: int | None
     notices: tuple[str, ...]
 
 
 def find_columns(table: Table, layout: Layout) -> Columns:
-    if max(len(row.filled) for row in table.rows) < 2:
+    labelled = layout.objective != "next-token"
+    if labelled and max(len(row.filled) for row in table.rows) < 2:
         raise table.error(
             table.rows[0].number,
             "only one column, where a text and a label belong. In a text file, put a comma or a tab between them",
@@ -28,12 +30,13 @@ def find_columns(table: Table, layout: Layout) -> Columns:
     pair = search.asked("pair_column", layout.pair_column)
     label = search.asked("label_column", layout.label_column)
     client = search.asked("client_column", layout.client_column)
+    person = search.asked("person_column", layout.person_column)
 
-    if label is None:
+    if label is None and labelled:
         label = search.named("label_column", column_heuristics.LABEL_NAMES)
     texts = search.texts(text, pair)
     notices = []
-    if label is None:
+    if label is None and labelled:
         label = search.label_by_content()
         if not layout.labels and (table.names or len(set(table.column(label))) > column_heuristics.FEW_CLASSES):
             notices.append(f"column {table.describe(label)} was taken for the labels. If wrong, give --label-column")
@@ -44,8 +47,8 @@ def find_columns(table: Table, layout: Layout) -> Columns:
             if len(texts) == 1
         ]
 
-    _check_plain(table, (*texts, label, client))
-    return Columns(texts, label, client, tuple(notices))
+    _check_plain(table, (*texts, None if layout.objective == "multi-label" else label, client, person))
+    return Columns(texts, label, client, person, tuple(notices))
 
 
 def find_text_columns(table: Table, layout: Layout) -> tuple[int, ...]:

@@ -48,7 +48,13 @@ class _Evidence:
 
     def __init__(self, table: Table, layout: Layout) -> None:
         self._table = table
-        asked = (layout.text_column, layout.pair_column, layout.label_column, layout.client_column)
+        asked = (
+            layout.text_column,
+            layout.pair_column,
+            layout.label_column,
+            layout.client_column,
+            layout.person_column,
+        )
         self._asked = {column_heuristics.name_key(name) for name in asked if name and not name.isdecimal()}
         self._labels = {column_heuristics.label_key(label) for label in layout.labels or ()}
         self._copies = Counter(tuple(row.cells) for row in table.rows)

@@ -1,11 +1,13 @@
 """Turns a column into classes. Their names become public, so nothing that could be text or an identifier passes."""
 
+import math
 import re
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from flip.data.files import column_heuristics
-from flip.data.files.table import Table
+from flip.data.files.table import Row, Table
 from flip.errors import InputError
 
 _LONGEST_NAME = 100
@@ -16,7 +18,7 @@ _IF_MEANT = "or list the classes with --labels"
 @dataclass(frozen=True)
 class Classes:
     names: tuple[str, ...]
-    of_rows: list[int] = field(repr=False)
+    of_rows: list[Any] = field(repr=False)
     notices: tuple[str, ...]
 
 
@@ -117,3 +119,24 @@ def _doubts(table: Table, keys: list[str]) -> list[str]:
             f"no other row has the label of {table.places(alone)}. Check for a slip, as label names become public"
         )
     return doubts
+
+
+def read_label_sets(table: Table, position: int, declared: tuple[str, ...] | None) -> Classes:
+    marks = "\x1f" if position in table.lists else "[,|;#]"
+    cells = [re.split(marks, cell) for cell in table.column(position)]
+    sets = [list(filter(None, map(column_heuristics.label_spelling, cell))) for cell in cells]
+    rows = [
+        Row(row.number, [label] * (position + 1)) for row, own in zip(table.rows, sets, strict=True) for label in own
+    ]
+    classes = read_classes(replace(table, rows=rows), position, declared)
+    numbers = iter(classes.of_rows)
+    return replace(classes, of_rows=[tuple(sorted({next(numbers) for _ in own})) for own in sets])
+
+
+def read_scores(table: Table, position: int, bounds: tuple[float, float] | None) -> Classes:
+    cells = table.column(position)
+    scores = [float(cell.replace(",", ".")) if column_heuristics.is_number(cell) else math.nan for cell in cells]
+    low, high = bounds or (-3e38, 3e38)
+    if bad := [row.number for row, score in zip(table.rows, scores, strict=True) if not low <= score <= high]:
+        raise InputError(f"{table.path}, {table.places(bad)}: the score is not a number from {low:g} to {high:g}")
+    return Classes((), scores, ())

@@ -3,16 +3,17 @@
 import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from flip.data.files import column_heuristics
 from flip.data.files.columns import find_columns
 from flip.data.files.decoding import WINDOWS, decode
 from flip.data.files.delimited import read_delimited
 from flip.data.files.header import separate_header
-from flip.data.files.labels import read_classes, sorted_names
+from flip.data.files.labels import Classes, read_classes, read_label_sets, read_scores, sorted_names
 from flip.data.files.limits import MAX_TEXT_CHARACTERS, read_bounded
-from flip.data.files.records import read_json, read_parquet
-from flip.data.files.table import Layout, Table
+from flip.data.files.records import read_json, read_object, read_parquet
+from flip.data.files.table import Layout, Source, Table, make_row
 from flip.data.files.workbook import read_workbook
 from flip.errors import InputError
 
@@ -29,17 +30,23 @@ _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 class Reading:
     format: str
     texts: tuple[list[str], ...] = field(repr=False)  # one column, or two for pairs
-    labels: list[int] = field(repr=False)
+    labels: list[Any] = field(repr=False)  # class numbers, tuples of them or scores; all 0 for next-token
     label_names: tuple[str, ...]
     clients: list[int] = field(repr=False)  # each row's, from 0, if a column names them
     client_names: tuple[str, ...] = field(repr=False)
+    persons: list[int] = field(repr=False)  # likewise
+    person_names: tuple[str, ...] = field(repr=False)  # normalised, so that they can be compared between files
     columns: dict[str, tuple[int, str | None]]  # for text, pair, label and client: the number from 1, and the name
     repeats: int  # rows whose text an earlier row has too
     notices: tuple[str, ...]  # for the terminal only, like repeats: both are computed from private rows
 
 
-def read_file(path: Path, layout: Layout) -> Reading:
-    table = read_table(path)
+def read_file(source: Source, layout: Layout) -> Reading:
+    table = read_table(source) if isinstance(source, Path) else read_object(source)
+    path = table.path
+    if layout.objective == "next-token" and path.suffix.lower() == ".txt" and not layout.person_column:
+        lines = [make_row(number, [line]) for number, line in enumerate(table.lines, 1) if line.strip()]
+        table = replace(table, rows=lines, names=("text",), notices=())
     if table.rows and not table.names:
         table = separate_header(table, layout)
     if not table.rows:
@@ -48,7 +55,13 @@ def read_file(path: Path, layout: Layout) -> Reading:
     texts = tuple(map(table.column, columns.texts))
     for position in columns.texts:
         check_texts(table, position)
-    classes = read_classes(table, columns.label, layout.labels)
+    if columns.label is None:
+        classes = Classes((), [0] * len(table.rows), ())
+    elif layout.objective == "score":
+        classes = read_scores(table, columns.label, layout.score_range)
+    else:
+        read = read_label_sets if layout.objective == "multi-label" else read_classes
+        classes = read(table, columns.label, layout.labels or table.class_names.get(columns.label))
 
     notices = [*table.notices, *columns.notices, *classes.notices]
     if repeats := len(table.rows) - len(set(zip(*texts, strict=True))):
@@ -56,12 +69,14 @@ def read_file(path: Path, layout: Layout) -> Reading:
             f"{repeats} of {len(table.rows)} rows repeat an earlier text. They are kept, and each copy weakens "
             "the guarantee for that text"
         )
-    roles = dict(zip(("text", "pair"), columns.texts, strict=False)) | {"label": columns.label}
+    roles = dict(zip(("text", "pair"), columns.texts, strict=False))
+    roles |= {role: at for role, at in (("label", columns.label), ("person", columns.person)) if at is not None}
+    persons, person_names = ([], ()) if columns.person is None else _read_groups(table, columns.person, "person")
     clients: list[int] = []
     client_names: tuple[str, ...] = ()
     if columns.client is not None:
         roles["client"] = columns.client
-        clients, client_names = _read_clients(table, columns.client)
+        clients, client_names = _read_groups(table, columns.client, "client")
         shown = ", ".join(f"{number} is {name!r}" for number, name in enumerate(client_names[:20], 1))
         notices.append(f"of its {len(client_names)} clients, {shown}")
     return Reading(
@@ -71,18 +86,20 @@ def read_file(path: Path, layout: Layout) -> Reading:
         label_names=classes.names,
         clients=clients,
         client_names=client_names,
+        persons=persons,
+        person_names=tuple(name.casefold() for name in person_names),
         columns={role: (at + 1, table.names[at] or None if table.names else None) for role, at in roles.items()},
         repeats=repeats,
         notices=tuple(notices),
     )
 
 
-def _read_clients(table: Table, position: int) -> tuple[list[int], tuple[str, ...]]:
+def _read_groups(table: Table, position: int, role: str) -> tuple[list[int], tuple[str, ...]]:
     """Names that differ only in case or spaces are one client, as labels are one class."""
     spellings = [column_heuristics.label_spelling(cell) for cell in table.column(position)]
     if empty := [row.number for row, spelling in zip(table.rows, spellings, strict=True) if not spelling]:
         raise InputError(
-            f"{table.path}, {table.places(empty)}: no client in column {table.describe(position)}. "
+            f"{table.path}, {table.places(empty)}: no {role} in column {table.describe(position)}. "
             "Fill it in or remove the row"
         )
     names = sorted_names(spellings)

@@ -3,11 +3,12 @@
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from flip.data.files.limits import check_size
-from flip.data.files.table import Table, make_row
+from flip.data.files.table import Table, make_row, source_name
 from flip.errors import InputError
 
 _SPACE = re.compile(r"[\s\ufeff]*")
@@ -118,3 +119,27 @@ def _flatten(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, An
             yield from _flatten(value, f"{prefix}{name}.")
         else:
             yield prefix + name, value
+
+
+def read_object(source: Any) -> Table:
+    """A DataFrame or a Dataset, with the names of its classes."""
+    classes = {}
+    if hasattr(source, "features") and hasattr(source, "with_format"):
+        records = source.to_list()
+        for name, feature in source.features.items():
+            if names := getattr(getattr(feature, "feature", feature), "names", None):
+                classes[name] = tuple(names)
+                for record in records:
+                    record[name] = _named(record[name], names)
+    else:
+        frame = source.rename(columns=str)
+        records = frame.astype(object).where(frame.notna(), None).to_dict("records")
+        classes = {name: tuple(map(str, frame[name].cat.categories)) for name in frame.select_dtypes("category")}
+    table = _table(Path(source_name(source)), source_name(source), "row", list(enumerate(records, 1)))
+    return replace(table, class_names={at: classes[name] for at, name in enumerate(table.names) if name in classes})
+
+
+def _named(value: Any, names: list[str]) -> Any:
+    if isinstance(value, list):
+        return [_named(each, names) for each in value]
+    return names[value] if value in range(len(names)) else None

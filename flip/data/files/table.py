@@ -4,9 +4,20 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from flip.errors import InputError
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+    from pandas import DataFrame
+
+Source: TypeAlias = "Path | DataFrame | Dataset"
+
+
+def source_name(source: Source) -> str:
+    """A file's name, or an object's type. The object itself would print its rows."""
+    return source.name if isinstance(source, Path) else type(source).__name__
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +64,7 @@ class Table:
     spans: dict[int, int] = field(default_factory=dict)  # rows that take several lines, and how many
     lists: dict[int, int] = field(default_factory=dict)  # columns that hold lists, and the first row that does
     empty_records: list[int] | None = None  # left out of `rows`; None where the file is lines or cells
+    class_names: dict[int, tuple[str, ...]] = field(default_factory=dict)  # of columns whose type lists them
     notices: tuple[str, ...] = ()  # for the terminal only: they are computed from private rows
 
     def column(self, position: int) -> list[str]:
@@ -81,6 +93,8 @@ def _as_text(value: object) -> str:
             # Cased tokenizers would tell apart spaces and accents that look the same.
             plain = unicodedata.normalize("NFC", value).replace("\xa0", " ")
             return plain.replace("\r\n", "\n").lstrip("\ufeff").strip()
+        case list() | tuple():
+            return "\x1f".join(map(_as_text, value))
         case None:
             return ""
         case bool():
