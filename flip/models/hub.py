@@ -1,17 +1,22 @@
 """The only place where flip contacts the Hugging Face hub, and only for what is not in the cache."""
 
+import json
 import logging
+import os
+import re
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import cache
 from pathlib import Path
 
-from huggingface_hub import repo_info, snapshot_download
+from huggingface_hub import constants, repo_info, snapshot_download
+from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, RevisionNotFoundError
 
 from flip.errors import InputError
 
 logger = logging.getLogger(__name__)
 
+# Stored digests are made from these files, in this order, so the list must not change.
 SMALL_FILES = [
     "config.json",
     "tokenizer.json",
@@ -23,23 +28,73 @@ SMALL_FILES = [
     "merges.txt",
     "sentencepiece.bpe.model",
 ]
-_WEIGHT_FILES = ["model.safetensors", "pytorch_model.bin"]
-_SECONDS_TO_ANSWER = 5
+_SENTENCEPIECE_FILES = ["sentencepiece.bpe.model", "spiece.model", "spm.model", "tokenizer.model"]
+_VOCABULARIES = [["tokenizer.json"], ["vocab.txt"], ["vocab.json", "merges.txt"], *([f] for f in _SENTENCEPIECE_FILES)]
+_SENTENCE_TRANSFORMERS_FILES = [
+    "modules.json",
+    "1_Pooling/config.json",
+    "config_sentence_transformers.json",
+    "sentence_bert_config.json",
+]
+_EXPORT_FILES = ["usage.json", "history.json", "head.safetensors"]
+# A model loads without these but is then another model, so a cache that is known to lack one is not enough.
+_NEEDED_IF_LISTED = ["tokenizer_config.json", "encoder/tokenizer_config.json", *_EXPORT_FILES]
+# In the order of transformers' preference. Each is one file, or shards beside an index.
+_WEIGHT_FORMATS = [("model", "safetensors"), ("pytorch_model", "bin")]
+_REVISION = re.compile(r"[\w-][\w.+-]*(/[\w-][\w.+-]*)*")  # it becomes a path in the cache
+_SECONDS_TO_ANSWER = 30
 
 
-def model_folder(name: str, *, weights: bool) -> Path:
-    """The folder of a model that is named by its path or by its name on the hub."""
-    if (folder := Path(name).expanduser()).is_dir():
-        return folder.absolute()
+def _in_either_place(files: list[str]) -> list[str]:
+    """An export with the mean head keeps its checkpoint in encoder/."""
+    return [*files, *(f"encoder/{file}" for file in files)]
+
+
+_ALL_BUT_WEIGHTS = [
+    *_in_either_place([*SMALL_FILES, *_SENTENCEPIECE_FILES]),
+    *_SENTENCE_TRANSFORMERS_FILES,
+    *_EXPORT_FILES,
+]
+
+
+def model_folder(name: str, *, weights: bool, revision: str | None = None) -> Path:
+    """The folder of a model that is named by its path or by its name on the hub.
+
+    `revision` is a branch, a tag or a commit. The folder of a model from the hub is named for its commit. Without
+    `weights`, only the configuration is sure to be there.
+    """
+    if os.path.isdir(folder := os.path.expanduser(name)):  # noqa: PTH111, PTH112 (pathlib raises on "~nobody")
+        if revision is not None:
+            raise InputError(f"revision is {revision!r}, but model {name!r} is a folder: only the hub has revisions")
+        return Path(folder).absolute()
     if name.startswith(("/", ".", "~")):
         raise InputError(f"model is {name!r}: there is no such folder")
-    needed = _WEIGHT_FILES if weights else ["config.json"]
-    return fetch(
+    if revision is not None and not _REVISION.fullmatch(revision):
+        raise InputError(f"revision is {revision!r}: give the name of a branch or a tag, or a commit's hash")
+
+    def is_downloaded(folder: Path) -> bool:
+        checkpoint = _checkpoint_in(folder)
+        return (checkpoint / "config.json").exists() and (not weights or _has_weights(checkpoint))
+
+    cached = _cached(name, "model", revision, _NEEDED_IF_LISTED)
+    if cached and is_downloaded(cached) and (not weights or _has_tokenizer(_checkpoint_in(cached))):
+        if not _cached(name, "model", cached.name, _ALL_BUT_WEIGHTS):
+            _complete(name, cached)
+        return cached
+
+    # Weights that are cached already, in either format, are kept.
+    attempts = [] if weights and not (cached and is_downloaded(cached)) else [_ALL_BUT_WEIGHTS]
+    for stem, suffix in _WEIGHT_FORMATS if weights else []:
+        for files in ([f"{stem}.{suffix}"], [f"{stem}.{suffix}.index.json", f"{stem}-*.{suffix}"]):
+            attempts.append([*_ALL_BUT_WEIGHTS, *_in_either_place(files)])
+    return _download(
         name,
         kind="model",
-        attempts=[[*SMALL_FILES, file] for file in needed],
-        is_complete=lambda folder: any((folder / file).exists() for file in needed),
-        failure=f"model {name!r} is not a folder, is not cached and could not be downloaded",
+        revision=revision,
+        attempts=attempts,
+        is_complete=is_downloaded,
+        failure=f"model {name!r} is not a folder, is {'only partly' if cached else 'not'} cached "
+        "and could not be downloaded",
         remedy="Check the name or, offline, give --model a folder that holds the checkpoint",
     )
 
@@ -54,20 +109,91 @@ def fetch(
     remedy: str,
 ) -> Path:
     """A local folder with the repository's files. Each attempt lists file patterns; the first to do wins."""
-    snapshot = partial(snapshot_download, repository, repo_type=kind)
     for patterns in attempts:
-        with suppress(OSError, ValueError):
-            if is_complete(folder := Path(str(snapshot(allow_patterns=patterns, local_files_only=True)))):
-                return folder
+        if (folder := _cached(repository, kind, None, patterns)) and is_complete(folder):
+            return folder
+    return _download(
+        repository, kind=kind, revision=None, attempts=attempts, is_complete=is_complete, failure=failure, remedy=remedy
+    )
 
+
+def _cached(repository: str, kind: str, revision: str | None, patterns: list[str]) -> Path | None:
+    """None if the revision is not cached, or if the cached list of its files shows that one of these is missing."""
+    with suppress(OSError, ValueError):
+        found = snapshot_download(
+            repository, repo_type=kind, revision=revision, allow_patterns=patterns, local_files_only=True
+        )
+        return Path(str(found))
+    return None
+
+
+@cache  # so that a process waits for a hub that is out of reach only once
+def _complete(name: str, snapshot: Path) -> None:
+    """Add the small files that a usable snapshot lacks, from the same commit."""
+    try:
+        _download(
+            name,
+            kind="model",
+            revision=snapshot.name,
+            attempts=[_ALL_BUT_WEIGHTS],
+            is_complete=Path.exists,
+            failure=f"Some optional files of model {name!r} are not cached and could not be downloaded",
+            remedy="Going on with the cached files",
+        )
+    except InputError as error:
+        logger.warning("%s", error)
+
+
+def _download(
+    repository: str,
+    *,
+    kind: str,
+    revision: str | None,
+    attempts: list[list[str]],
+    is_complete: Callable[[Path], bool],
+    failure: str,
+    remedy: str,
+) -> Path:
     logger.info("Downloading %s from the Hugging Face hub", repository)
-    cause = "the repository lacks the files"
+    # A mirror may fetch a file before it answers. No argument sets this limit.
+    constants.HF_HUB_DOWNLOAD_TIMEOUT = max(constants.HF_HUB_DOWNLOAD_TIMEOUT, _SECONDS_TO_ANSWER)
     try:
         # A download's own first request has no time limit, and behind some firewalls never ends.
-        repo_info(repository, repo_type=kind, timeout=_SECONDS_TO_ANSWER)
+        repo_info(repository, repo_type=kind, revision=revision, timeout=_SECONDS_TO_ANSWER)
         for patterns in attempts:
-            if is_complete(folder := Path(str(snapshot(allow_patterns=patterns)))):
+            found = snapshot_download(
+                repository, repo_type=kind, revision=revision, allow_patterns=patterns, etag_timeout=_SECONDS_TO_ANSWER
+            )
+            if is_complete(folder := Path(str(found))):
                 return folder
+        cause = "the repository lacks the files"
+    except GatedRepoError:
+        cause, remedy = "it is gated", "Ask for access on its page on the hub, and set HF_TOKEN to your access token"
+    except RevisionNotFoundError:
+        cause, remedy = f"it has no revision {revision!r}", "Give a branch, a tag or a commit that the hub lists"
     except Exception as error:  # the hub's client raises its transport's errors as well as its own
         cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
+        answer = error if isinstance(error, HfHubHTTPError) else error.__cause__
+        if isinstance(answer, HfHubHTTPError) and answer.response.status_code in (401, 403, 404):
+            remedy += ". If it is private or gated, set HF_TOKEN to a token that may read it"
     raise InputError(f"{failure} ({cause}). {remedy}")
+
+
+def _checkpoint_in(folder: Path) -> Path:
+    is_export_with_encoder = (folder / "usage.json").exists() and not (folder / "config.json").exists()
+    return folder / "encoder" if is_export_with_encoder else folder
+
+
+def _has_tokenizer(folder: Path) -> bool:
+    return any(all((folder / file).exists() for file in files) for files in _VOCABULARIES)
+
+
+def _has_weights(folder: Path) -> bool:
+    """Whether the format that transformers would choose is there, with every shard."""
+    for stem, suffix in _WEIGHT_FORMATS:
+        if (folder / f"{stem}.{suffix}").exists():
+            return True
+        with suppress(OSError, ValueError, KeyError):
+            shards = json.loads((folder / f"{stem}.{suffix}.index.json").read_bytes())["weight_map"].values()
+            return all((folder / shard).exists() for shard in set(shards))
+    return False
