@@ -12,7 +12,7 @@ from flip.engine.settings import OptimizerSettings
 from flip.mechanism import FixedSize, Poisson, PrivacyPlan
 
 CPU = torch.device("cpu")
-FAMILIES = ["bert", "roberta", "xlm-roberta", "distilbert"]
+FAMILIES = ["bert", "roberta", "xlm-roberta", "distilbert", "mpnet", "modernbert"]
 VOCABULARY = 30
 POISSON = Poisson(accountant="pld", adjacency="add-remove")
 FIXED = FixedSize(accountant="fsrdp", adjacency="add-remove")
@@ -22,6 +22,8 @@ PLAIN_SGD = OptimizerSettings(name="sgd", learning_rate=1.0, momentum=0, weight_
 
 def small_model(family="bert", labels=3, dtype=torch.float32, layers=2):
     feed_forward = "hidden_dim" if family == "distilbert" else "intermediate_size"
+    special = {f"{name}_token_id": 2 for name in ("pad", "bos", "eos", "cls", "sep")}
+    modern = special | {"local_attention": 8, "classifier_pooling": "mean"} if family == "modernbert" else {}
     config = AutoConfig.for_model(
         family,
         vocab_size=VOCABULARY,
@@ -30,7 +32,7 @@ def small_model(family="bert", labels=3, dtype=torch.float32, layers=2):
         num_attention_heads=2,
         max_position_embeddings=64,
         num_labels=labels,
-        **{feed_forward: 52},
+        **{feed_forward: 52} | modern,
     )
     return _disturbed(AutoModelForSequenceClassification.from_config(config).to(dtype))
 
@@ -74,7 +76,7 @@ def example_gradients(model, examples):
     for index in range(len(examples)):
         one = examples.select(np.array([index]))
         inputs = {"input_ids": torch.tensor(one.tokens).long()[None]}
-        if model.config.model_type not in ("distilbert", "gpt2", "llama"):
+        if hasattr(model.config, "type_vocab_size"):
             inputs["token_type_ids"] = torch.tensor(one.token_types).long()[None]
         labels = inputs["input_ids"] if model.can_generate() else torch.tensor(one.labels)
         loss = model(**inputs, labels=labels.to(model.dtype) if labels.is_floating_point() else labels).loss

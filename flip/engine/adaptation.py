@@ -7,20 +7,26 @@ import torch
 from torch import nn
 
 from flip.engine.architectures import Architecture, architecture_of
+from flip.engine.families import DECODERS, check_supported
+from flip.engine.frozen_model import FrozenClassifier
+from flip.engine.head import LinearHead
 from flip.engine.recipe import Recipe
-from flip.engine.stock import check_stock, is_stock
-from flip.errors import InputError
 
 
-def adapt(model: Any, recipe: Recipe) -> None:
-    """Afterwards `requires_grad` marks the trained tensors. New ones are drawn from torch's generator."""
-    if is_stock(model.config):
-        check_stock(model.config, recipe)
+def adapt(model: Any, recipe: Recipe, mask_id: int = -1) -> None:
+    """Afterwards `requires_grad` marks the trained tensors. New ones are drawn from torch's generator.
+
+    `mask_id` is the tokenizer's mask token, which a prompt head needs.
+    """
+    check_supported(model.config.to_dict(), recipe)
+    if isinstance(model, FrozenClassifier):
+        _add_head(model.requires_grad_(False), model.width, recipe, mask_id)
+        return
+    if model.config.model_type in DECODERS:
         return
     parts = architecture_of(model)
     model.requires_grad_(False)
-    modules = _modules_in_reach(parts, recipe)
-    for module in modules:
+    for module in _modules_in_reach(parts, recipe):
         if recipe.train == "full":
             module.requires_grad_()
         elif recipe.train == "bias" and isinstance(module, nn.Linear | nn.LayerNorm):
@@ -28,20 +34,29 @@ def adapt(model: Any, recipe: Recipe) -> None:
         elif recipe.train == "lora" and isinstance(module, nn.Linear):
             _add_adapter(module, recipe.lora_rank)
 
-    if recipe.head == "mean":
-        model.mean_head = nn.Linear(parts.pooler.in_features, parts.classifier.out_features, dtype=model.dtype)
-        for tensor in model.mean_head.parameters():
-            nn.init.zeros_(tensor)
+    if recipe.head == "classifier":
+        for module in parts.stock_head:
+            module.requires_grad_()
     else:
-        parts.pooler.requires_grad_()
-        parts.classifier.requires_grad_()
+        _add_head(model, parts.pooler.in_features, recipe, mask_id)
+
+
+def _add_head(model: Any, width: int, recipe: Recipe, mask_id: int) -> None:
+    """Its tensors are named mean_head or prompt_head."""
+    head = LinearHead(
+        width,
+        model.config.num_labels,
+        pooling=recipe.pooling,
+        normalise=recipe.normalise,
+        mask_id=mask_id if recipe.head == "prompt" else -1,
+        dtype=model.dtype,
+    )
+    model.add_module(f"{recipe.head}_head", head)
 
 
 def _modules_in_reach(parts: Architecture, recipe: Recipe) -> list[nn.Module]:
     if recipe.layers is None:
         return [*parts.embeddings, *(module for block in parts.blocks for module in block.modules)]
-    if recipe.layers > len(parts.blocks):
-        raise InputError(f"layers is {recipe.layers}: the model has only {len(parts.blocks)}")
     return [module for block in parts.blocks[-recipe.layers :] for module in block.modules]
 
 

@@ -11,11 +11,14 @@ from torch.nn.functional import scaled_dot_product_attention
 from flip.engine.packing import Rows
 
 
-def attend(projected: Tensor, rows: Rows, heads: int) -> Tensor:
-    """Every token's attention output, from rows that hold a query, a key and a value side by side."""
+def attend(projected: Tensor, rows: Rows, heads: int, masks: list[Tensor | None] | None = None) -> Tensor:
+    """Every token's attention output, from rows that hold a query, a key and a value side by side.
+
+    `masks` take the place of the buckets' own. One that is not boolean is added to the scores, and may be trained.
+    """
     outputs = [
         _attend_group(*group.unflatten(2, (3, heads, -1)).unbind(2), attn_mask=mask)
-        for group, mask in zip(rows.buckets.split(projected), rows.buckets.masks, strict=True)
+        for group, mask in zip(rows.buckets.split(projected), masks or rows.buckets.masks, strict=True)
     ]
     return rows.buckets.join(outputs).flatten(1)
 
@@ -57,6 +60,10 @@ def _attend_once_by_rows(queries: Tensor, projected: Tensor, rows: Rows, heads: 
 def _attend_group(*queries_keys_values: Tensor, **options: Any) -> Tensor:
     """Each of them, and the result, is examples x length x heads x width."""
     parts = [part.transpose(1, 2) for part in queries_keys_values]
+    if (mask := options.get("attn_mask")) is not None and mask.is_floating_point():
+        options["attn_mask"] = mask.to(parts[0].dtype)
+        if mask.requires_grad:
+            parts.append(options.pop("attn_mask"))
     function = partial(scaled_dot_product_attention, **options)
     outputs: Tensor = _InFixedOrder.apply(function, *parts) if parts[0].dtype == torch.bfloat16 else function(*parts)
     return outputs.transpose(1, 2)

@@ -10,6 +10,7 @@ import shutil
 import time
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,7 @@ import torch
 from filelock import FileLock
 from numpy.typing import NDArray
 
-from flip.engine.encoder import PackedEncoder
+from flip.engine.backbone import Backbone
 from flip.engine.examples import Examples, offsets_of
 from flip.engine.packing import PackedBatch, micro_batches
 from flip.storage import cache_home, is_locked, replacing
@@ -28,7 +29,7 @@ _SECONDS_BETWEEN_NOTICES = 60
 logger = logging.getLogger(__name__)
 
 
-def with_cached_features(encoder: PackedEncoder, examples: Examples, token_budget: int) -> Examples:
+def with_cached_features(encoder: Backbone, examples: Examples, token_budget: int) -> Examples:
     """The examples as rows of the frozen layers' output; as they are if none is frozen or there is no room."""
     if examples.features is not None or not encoder.frozen_blocks:
         return examples
@@ -52,10 +53,13 @@ def with_cached_features(encoder: PackedEncoder, examples: Examples, token_budge
     return replace(layout, features=features)
 
 
-def feature_layout(encoder: PackedEncoder, examples: Examples) -> Examples:
-    """The examples with row numbers for tokens."""
-    offsets = offsets_of(np.ones(len(examples), np.int64)) if encoder.trains_head_only else examples.offsets
-    return Examples(np.arange(offsets[-1], dtype=np.int32), np.zeros(offsets[-1], np.int8), offsets, examples.labels)
+def feature_layout(encoder: Backbone, examples: Examples) -> Examples:
+    """The examples with row numbers for tokens. Where every token has a row, a token type of 1 marks the mask."""
+    if encoder.trains_head_only:
+        offsets, marks = offsets_of(np.ones(len(examples), np.int64)), np.zeros(len(examples), bool)
+    else:
+        offsets, marks = examples.offsets, examples.tokens == encoder.mask_id
+    return Examples(np.arange(offsets[-1], dtype=np.int32), marks.astype(np.int8), offsets, examples.labels)
 
 
 def _read(path: Path, shape: tuple[int, int]) -> NDArray[np.float32] | None:
@@ -81,18 +85,20 @@ def _make_room(path: Path, needed: int) -> None:
         raise OSError(f"it needs {needed / 1e9:.1f} GB, over half of the free space")
 
 
-def _write(path: Path, encoder: PackedEncoder, examples: Examples, layout: Examples, token_budget: int) -> None:
-    with replacing(path) as draft, torch.no_grad():
-        draft.touch(mode=0o600)
-        features = np.lib.format.open_memmap(draft, "w+", np.float32, (len(layout.tokens), encoder.width))
-        with draft.open("r+b") as file:  # writing to a map of a full disk would kill the process
-            os.posix_fallocate(file.fileno(), 0, draft.stat().st_size)
-        done, noticed = 0, time.monotonic()
+def _write(path: Path, encoder: Backbone, examples: Examples, layout: Examples, token_budget: int) -> None:
+    """Not through a memory map, where a full disk would kill the process."""
+    header = {"descr": np.dtype(np.float32).str, "fortran_order": False, "shape": (len(layout.tokens), encoder.width)}
+    with replacing(path) as draft, open(draft, "wb", opener=partial(os.open, mode=0o600)) as file, torch.no_grad():
+        np.lib.format.write_array_header_1_0(file, header)
+        start, done, noticed = file.tell(), 0, time.monotonic()
         for indices in micro_batches(examples, token_budget):
             batch = PackedBatch(examples.select(indices), encoder.parameters.values.device)
-            features[layout.select(indices).tokens] = encoder.frozen_features(batch).float().cpu().numpy()
+            features = encoder.frozen_features(batch).float().cpu().contiguous()
+            lengths = layout.offsets[indices + 1] - layout.offsets[indices]
+            for first_row, rows in zip(layout.offsets[indices], features.split(lengths.tolist()), strict=True):
+                file.seek(start + 4 * encoder.width * first_row)
+                file.write(rows.numpy().data)
             done += len(batch.tokens)
             if time.monotonic() - noticed > _SECONDS_BETWEEN_NOTICES:
                 logger.info("Running the frozen layers once: %.0f%% of a data set", 100 * done / len(examples.tokens))
                 noticed = time.monotonic()
-        features.flush()

@@ -13,8 +13,8 @@ from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
 
 from flip.engine.allocator import keep_freed_memory
+from flip.engine.backbone import backbone_of
 from flip.engine.collectors import ClippedSum, PerLayerSum, PlainSum
-from flip.engine.encoder import PackedEncoder
 from flip.engine.examples import Examples
 from flip.engine.features import with_cached_features
 from flip.engine.neighbours import made_up_examples, norms_ignore_neighbours
@@ -22,7 +22,6 @@ from flip.engine.packing import PackedBatch, Rows, micro_batches
 from flip.engine.parameters import FlatParameters
 from flip.engine.recipe import Clipping, Precision
 from flip.engine.rules import Linear
-from flip.engine.stock import StockModel, is_stock
 from flip.engine.tape import Collector, FrugalTape, Tape
 from flip.errors import InputError, RunError
 from flip.kernels import has_bfloat16, load_kernels
@@ -72,7 +71,7 @@ class BackpropLearner:
     ) -> None:
         if precision == "bf16" and not has_bfloat16(device):
             raise InputError(f"precision is 'bf16', which {torch.cuda.get_device_name(device)} lacks: use fp32")
-        self.encoder = StockModel(model, device) if is_stock(model.config) else PackedEncoder(model, device)
+        self.encoder = backbone_of(model, device)
         self.parameters = self.encoder.parameters
         self.objective = objective or objective_of(model)
         # A head alone has nothing to gain, and keeps its cached features.
@@ -82,13 +81,12 @@ class BackpropLearner:
         self._clipping = clipping
         self._config = model.config
         self._may_clip_reduced: bool | None = None
-        self._predicts_tokens = isinstance(self.encoder, StockModel) and self.encoder.predicts_tokens
         self._device = device
         keep_freed_memory()
 
     def prepare(self, examples: Examples) -> Examples:
         # The last bits of cached features depend on the other examples, and bfloat16 would magnify that.
-        if isinstance(self.encoder, StockModel) or self._reduced_dtype:
+        if self._reduced_dtype:
             return examples
         with full_precision(self._device):
             return with_cached_features(self.encoder, examples, self.token_budget)
@@ -188,12 +186,20 @@ class BackpropLearner:
 
     def predict(self, examples: Examples) -> NDArray[np.float32]:
         """A classifier's logits, in the order of the examples. Never in bfloat16, so they are the exported model's."""
-        if self._predicts_tokens:
+        if self.encoder.predicts_tokens:
             raise ValueError("a language model has logits for each token, not for each example")
+        return self._row_for_each(examples, self.encoder).numpy()
+
+    def head_inputs(self, examples: Examples) -> Tensor:
+        """What the head reads, before it is centred. The examples may be prepared or not."""
+        return self._row_for_each(examples, self.encoder.head_inputs)
+
+    def _row_for_each(self, examples: Examples, forward: Callable[[PackedBatch, Tape], Tensor]) -> Tensor:
+        """In the order of the examples, in float32 on the CPU."""
         groups = list(micro_batches(examples, self.token_budget))
         with torch.no_grad(), full_precision(self._device):
-            logits = [self.encoder(self._pack(examples.select(group)), Tape()) for group in groups]
-        return np.asarray(torch.cat(logits).cpu(), dtype=np.float32)[np.argsort(np.concatenate(groups))]
+            rows = [forward(self._pack(examples.select(group)), Tape()) for group in groups]
+        return torch.cat(rows).to("cpu", torch.float32)[np.argsort(np.concatenate(groups))]
 
 
 def _is_out_of_memory(error: Exception) -> bool:

@@ -99,6 +99,11 @@ class Buckets:
             self._places = upload(np.arange(rows.starts[-1]) + np.repeat(shifts[:-1], rows.lengths), rows.device)
 
     @property
+    def runs(self) -> list[tuple[int, int]]:
+        """The number of examples and their padded length, for each group."""
+        return self._padded.runs
+
+    @property
     def counts(self) -> list[int]:
         return [count for count, _ in self._padded.runs]
 

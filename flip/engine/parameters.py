@@ -1,6 +1,7 @@
 """Keeps all trained tensors in one flat buffer, so that noise and the optimiser are one pass over memory."""
 
-from collections.abc import Mapping, Sequence
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -70,6 +71,13 @@ class FlatParameters:
 
 def shapes_of(tensors: Mapping[str, Tensor]) -> dict[str, torch.Size]:
     return {name: tensor.shape for name, tensor in tensors.items()}
+
+
+def digest_of(tensors: Iterable[Tensor]) -> str:
+    digest = hashlib.sha256()
+    for tensor in tensors:
+        digest.update(tensor.detach().cpu().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
 
 
 def _gather(parameters: Sequence[Tensor], dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -31,4 +31,5 @@ class Projection:
 
 
 def linear_layer(flat: FlatParameters, *modules: nn.Linear) -> Linear:
-    return Linear(flat.slot(*(each.weight for each in modules)), flat.slot(*(each.bias for each in modules)))
+    bias = None if modules[0].bias is None else flat.slot(*(each.bias for each in modules))
+    return Linear(flat.slot(*(each.weight for each in modules)), bias)

@@ -8,6 +8,7 @@ from flip.errors import InputError
 
 TrainMode = Literal["full", "lora", "bias", "head"]
 Head = Literal["classifier", "mean", "prompt"]
+Pooling = Literal["mean", "first", "last", "max", "weighted-mean"]
 ObjectiveName = Literal["classes", "multi-label", "score", "next-token"]
 LearnerName = Literal["backprop", "forward"]
 Clipping = Literal["global", "per-layer"]
@@ -30,6 +31,8 @@ class Recipe:
     clipping: Clipping = "global"
     precision: Precision = "fp32"
     normalise: bool = False  # whether the head reads its centred input at a fixed length
+    pooling: Pooling = "mean"  # of a mean head; a sentence encoder may declare another
+    prefix: str = ""  # put before each text, if a sentence encoder declares one
     template: str | None = None  # of a prompt head, such as "{text} It was {mask}."
     label_words: tuple[str, ...] = ()  # what each class would put in the mask; by default its name
     # The mean of the head's input over public text. A part that all examples share would use up the clip norm.

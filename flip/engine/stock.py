@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from flip.engine.attention import attend_causally
+from flip.engine.families import check_supported
 from flip.engine.packing import PackedBatch, Rows
 from flip.engine.parameters import FlatParameters, Slot
 from flip.engine.recipe import Recipe
@@ -20,38 +21,23 @@ from flip.engine.rules import Embedding, LayerNorm, Linear
 from flip.engine.tape import Tape
 from flip.errors import InputError
 
-STOCK_FAMILIES = ("gpt2", "llama")
 _ATTENTION = "flip_packed"
-# The others change with the longest position in the batch, so one example would change another's gradient.
-_FIXED_ROTATIONS = ("default", "linear", "llama3", "yarn")
 
 Layer = Linear | Embedding | LayerNorm
-
-
-def is_stock(config: Any) -> bool:
-    return config.model_type in STOCK_FAMILIES
-
-
-def check_stock(config: Any, recipe: Recipe | None = None) -> None:
-    rotation = (getattr(config, "rope_parameters", None) or {}).get("rope_type", "default")
-    if rotation not in _FIXED_ROTATIONS:
-        raise InputError(f"model has rope_type {rotation!r}, which lets examples affect each other: choose another")
-    if getattr(config, "add_cross_attention", False):
-        raise InputError("model is configured with cross-attention: choose a plain decoder")
-    for name, usual in {"train": "full", "head": "classifier", "layers": None}.items():
-        if recipe and (value := getattr(recipe, name)) != usual:
-            raise InputError(f"{name} is {value!r}: a {config.model_type} model is trained whole, so leave {name} out")
 
 
 class StockModel:
     """A sequence classifier or a causal language model. It trains the tensors that require a gradient."""
 
     trains_head_only = False
+    frozen_blocks = 0
+    frozen_fingerprint = ""
+    mask_id = -1
 
     def __init__(self, model: Any, device: torch.device) -> None:
         from transformers import AttentionInterface
 
-        check_stock(model.config)
+        check_supported(model.config.to_dict(), Recipe())
         AttentionInterface.register(_ATTENTION, _attend)
         # The modules are copies, so the caller's model still works as it did. The tensors are shared.
         self._model = own = copy.deepcopy(model, {id(tensor): tensor for tensor in model.parameters()}).eval()
@@ -67,7 +53,8 @@ class StockModel:
         ]
         self.parameters = flat = FlatParameters(own, order, device)
         model.to(device)
-        self.centre = flat.values.new_zeros(model.config.hidden_size)  # taken off the head's input
+        self.width: int = model.config.hidden_size
+        self.centre = flat.values.new_zeros(self.width)
 
         layers = {leaf: _layer(leaf, flat, tied=tied and leaf is table) for leaf in leaves}
         self._head: Any = Linear(flat.slot(table.weight), None, tied=True) if tied else layers[head or own.score]
@@ -78,7 +65,6 @@ class StockModel:
                 module.forward = partial(nn.functional.gelu, approximate="tanh")
 
     def __call__(self, batch: PackedBatch, tape: Tape) -> Tensor:
-        """The logits: a row for each example, or for each token if the model predicts tokens."""
         if self.predicts_tokens:
             return tape.linear(self._head, self._hidden(batch, tape), batch.rows)
         return tape.linear(self._head, self.head_inputs(batch, tape) - self.centre, batch.rows.one_each)
@@ -89,6 +75,9 @@ class StockModel:
         places = rows.positions if padding_id is None else rows.positions * (batch.tokens != padding_id)
         last = places.new_zeros(len(rows)).scatter_reduce_(0, rows.owners, places, "amax")
         return self._hidden(batch, tape).index_select(0, rows.offsets[:-1] + last)
+
+    def frozen_features(self, batch: PackedBatch) -> Tensor:
+        raise ValueError("a decoder is trained whole, and has no frozen blocks")
 
     def _hidden(self, batch: PackedBatch, tape: Tape) -> Tensor:
         self._pass: tuple[Tape, Rows, set[int]] = tape, batch.rows, set()

@@ -7,7 +7,6 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from flip.engine.encoder import PackedEncoder
 from flip.engine.examples import Examples
 from flip.engine.features import feature_layout
 from flip.engine.learner import BackpropLearner
@@ -24,7 +23,7 @@ def estimate_seconds(
     """For `steps` private steps on batches of examples as long as `like`, and the evaluations between them."""
     probe, device = _probe(learner, like, batch_size), learner.parameters.values.device
     tokens = len(probe.tokens)
-    if isinstance(encoder := learner.encoder, PackedEncoder) and encoder.frozen_blocks:
+    if (encoder := learner.encoder).frozen_blocks:
         layout = feature_layout(encoder, probe)
         probe = replace(layout, features=np.ones((len(layout.tokens), encoder.width), np.float32))
     a_token = _seconds(lambda: learner.add_clipped_gradients(probe, clip_norm=1.0), device) / tokens
@@ -40,7 +39,7 @@ def estimate_seconds(
 
 def frozen_seconds(learner: BackpropLearner, examples: Examples) -> float:
     """For running the frozen layers once over these examples, if their output is not cached yet."""
-    if not (isinstance(encoder := learner.encoder, PackedEncoder) and encoder.frozen_blocks):
+    if not (encoder := learner.encoder).frozen_blocks:
         return 0
     device = learner.parameters.values.device
     batch = PackedBatch(_probe(learner, examples, len(examples)), device)

@@ -1,21 +1,23 @@
 """The one place where a checkpoint and a recipe become a model and its learner."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from flip.data.task import Split
 from flip.engine.adaptation import adapt
 from flip.engine.examples import Examples
 from flip.engine.forward import ForwardLearner
+from flip.engine.head import head_of, normalised
 from flip.engine.learner import BackpropLearner
-from flip.engine.packing import PackedBatch, micro_batches
 from flip.engine.recipe import Recipe
-from flip.engine.tape import Tape
 from flip.errors import InputError
 from flip.models.checkpoint import Checkpoint
 from flip.models.export import export
@@ -32,7 +34,7 @@ class Assembly:
     @property
     def wants_centre(self) -> bool:
         """Full training gains no more by it than trials differ, and it would shift a head that is trained already."""
-        return self.recipe.head == "mean" or (self.recipe.train != "full" and self.model.has_new_head)
+        return self.recipe.head != "classifier" or (self.recipe.train != "full" and self.model.has_new_head)
 
     def use_centre(self, centre: tuple[float, ...]) -> None:
         if len(centre) != self.checkpoint.width:
@@ -42,17 +44,27 @@ class Assembly:
 
     def centre_on(self, public: Examples) -> None:
         """Centre the head's input on public text, whose labels are not read. The recipe then holds the centre."""
-        encoder, device = self.learner.encoder, self.learner.parameters.values.device
-        with torch.no_grad():
-            inputs = [
-                encoder.head_inputs(PackedBatch(public.select(indices), device), Tape())
-                for indices in micro_batches(public, self.learner.token_budget)
-            ]
-        self.use_centre(tuple(torch.cat(inputs).mean(0).tolist()))
+        self.use_centre(tuple(self.learner.head_inputs(public).mean(0).tolist()))
 
-    def export(self, weights: Mapping[str, Tensor], folder: Path, *, pairs: bool | None) -> None:
+    def start_head(self, scale: float = 10) -> None:
+        """Start a new normalised head at the features of the class names, which are public. Set the centre first."""
+        head, names = head_of(self.model), self.learner.objective.label_names
+        if head and head.normalise and names:
+            texts = Split(([_as_words(name) for name in names],), np.zeros(len(names), np.int64))
+            inputs = self.learner.head_inputs(self.checkpoint.tokenize(texts))
+            head.weight.data.copy_(scale * normalised(inputs - self.learner.encoder.centre.cpu()))
+
+    def export(
+        self, weights: Mapping[str, Tensor], folder: Path, *, pairs: bool | None, facts: Sequence[str] = ()
+    ) -> None:
+        """`facts` are sentences about the training and its privacy, for the model card."""
         self.learner.parameters.load(weights)
-        export(self.checkpoint, self.model, self.recipe, folder, pairs=pairs)
+        recipe = replace(self.recipe, centre=tuple(self.learner.encoder.centre.tolist()))
+        export(self.checkpoint, self.model, recipe, folder, pairs=pairs)
+
+
+def _as_words(name: str) -> str:
+    return re.sub(r"_+|(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", " ", name).strip()
 
 
 def assemble(

@@ -14,7 +14,6 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTok
 from transformers.utils import logging as transformers_logging
 
 from flip.data.task import Split
-from flip.engine.architectures import check_supported
 from flip.engine.examples import Examples
 from flip.errors import InputError
 from flip.models import hub
@@ -27,16 +26,15 @@ _TOKENISED_AT_ONCE = 8192
 class Checkpoint:
     """A model's configuration and tokenizer. Its weights are read only by `classifier`."""
 
-    def __init__(self, name: str, max_length: int) -> None:
+    def __init__(self, name: str, max_length: int, revision: str | None = None) -> None:
         self._name = name
         self.max_length = max_length
         is_local = Path(name).expanduser().is_dir()
-        self._folder = hub.model_folder(name, weights=True)
+        self._folder = hub.model_folder(name, weights=True, revision=revision)
         self.reference = str(self._folder) if is_local else name
         self.revision = None if is_local else self._folder.name
         with self._reading():
             self._config: Any = AutoConfig.from_pretrained(self._folder, trust_remote_code=False)
-            check_supported(self._config)
             self._tokenizer: Any = AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False)
         self._check_tokenizer()
         self.width: int = self._config.hidden_size

@@ -60,9 +60,9 @@ def export(checkpoint: Checkpoint, model: Any, recipe: Recipe, folder: Path, *, 
 def _centre_folded_in(model: Any, recipe: Recipe) -> dict[str, Tensor]:
     """W (x - c) + b is W x + (b - W c), so the exported head needs no centre."""
     weights = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
-    if recipe.centre:
+    if any(recipe.centre):
         parts = architecture_of(model)
-        name = _name_of(parts.mean_head or parts.pooler, model)
+        name = _name_of(parts.head or parts.pooler, model)
         weight = weights[f"{name}.weight"]
         weights[f"{name}.bias"] = weights[f"{name}.bias"] - weight @ weight.new_tensor(recipe.centre)
     return weights

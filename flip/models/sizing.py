@@ -3,7 +3,7 @@
 import torch
 
 from flip.engine.adaptation import adapt
-from flip.engine.architectures import check_supported
+from flip.engine.families import check_supported
 from flip.engine.recipe import Recipe
 from flip.errors import InputError
 from flip.models import hub
@@ -18,7 +18,7 @@ def count_trained_weights(model: str, recipe: Recipe, labels: int) -> int:
         config = AutoConfig.from_pretrained(folder, num_labels=max(1, labels), trust_remote_code=False)
     except Exception as error:  # each file's parser has errors of its own
         raise InputError(f"model {model!r} has no config.json that transformers can read") from error
-    check_supported(config)
+    check_supported(config.to_dict(), recipe)
     with torch.device("meta"):
         skeleton = AutoModelForSequenceClassification.from_config(config)
         adapt(skeleton, recipe)

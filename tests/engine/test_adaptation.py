@@ -42,17 +42,19 @@ def looped_gradients(model, examples, centre):
     for module in model.modules():
         if hasattr(module, "lora_A"):
             module.register_forward_hook(lambda layer, inputs, output: output + layer.lora_B(layer.lora_A(*inputs)))
-    poolers = ("pooler.dense", "classifier.dense", "pre_classifier")
+    poolers = ("pooler.dense", "classifier.dense", "pre_classifier", "head.dense")
     pooler = next(module for name, module in model.named_modules() if name.endswith(poolers))
     pooler.register_forward_pre_hook(lambda _, inputs: inputs[0] - centre)
     trained = {name: tensor for name, tensor in model.named_parameters() if tensor.requires_grad}
     for index in range(len(examples)):
         one = examples.select(np.array([index]))
         inputs = {"input_ids": torch.tensor(one.tokens).long()[None]}
-        if model.config.model_type != "distilbert":
+        if hasattr(model.config, "type_vocab_size"):
             inputs["token_type_ids"] = torch.tensor(one.token_types).long()[None]
         if hasattr(model, "mean_head"):
-            logits = model.mean_head(model.base_model(**inputs).last_hidden_state.mean(1) - centre)
+            head, mean = model.mean_head, model.base_model(**inputs).last_hidden_state.mean(1) - centre
+            unit = (mean - mean.mean()) / (mean - mean.mean()).norm()
+            logits = 0.95 * unit @ head.weight.T + 0.3 * head.bias if head.normalise else head(mean)
         else:
             logits = model(**inputs).logits
         loss = functional.cross_entropy(logits, torch.tensor(one.labels))
@@ -82,7 +84,26 @@ def test_each_mode_equals_a_loop(train, layers, head, kernels):
 @pytest.mark.parametrize(("train", "head"), [("lora", "classifier"), ("bias", "mean"), ("head", "classifier")])
 @pytest.mark.parametrize("family", FAMILIES[1:])
 def test_each_family_equals_a_loop(family, train, head):
+    train = "full" if (family, train) == ("modernbert", "bias") else train
     check_against_a_loop(adapted(family, train=train, head=head), None)
+
+
+@pytest.mark.parametrize(
+    ("family", "train", "layers"), [("bert", "head", None), ("mpnet", "lora", 2), ("modernbert", "full", 1)]
+)
+def test_a_normalised_head_equals_a_loop(family, train, layers):
+    check_against_a_loop(adapted(family, train=train, layers=layers, head="mean", normalise=True), None)
+
+
+@pytest.mark.parametrize("layers", [None, 1])
+def test_head_inputs_are_uncentred_and_in_the_order_of_the_examples(layers):
+    model, examples = adapted(train="bias" if layers else "head", layers=layers, head="mean"), random_examples(LENGTHS)
+    learner = BackpropLearner(model, CPU, token_budget=50)
+    learner.encoder.centre.fill_(3)
+    ids, types = (torch.tensor(each).long()[None].split(LENGTHS, 1) for each in (examples.tokens, examples.token_types))
+    expected = torch.cat([model.bert(a, token_type_ids=b)[0].mean(1) for a, b in zip(ids, types, strict=True)])
+    for given in (examples, learner.prepare(examples)):
+        torch.testing.assert_close(learner.head_inputs(given), expected, atol=1e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from flip.engine.collectors import ClippedSum
+from flip.engine.families import check_supported
 from flip.engine.learner import BackpropLearner
 from flip.engine.packing import Rows
 from flip.engine.parameters import Slot
 from flip.engine.recipe import Recipe
 from flip.engine.rules import Embedding, Linear
-from flip.engine.stock import check_stock
 from flip.errors import InputError
 from flip.kernels.twin import TorchKernels
 from tests.models import (
@@ -143,4 +143,4 @@ def test_rotations_that_depend_on_the_batch_are_refused():
 @pytest.mark.parametrize("choice", [{"train": "lora"}, {"head": "mean"}, {"layers": 1}])
 def test_a_recipe_for_encoders_is_refused_by_name(choice):
     with pytest.raises(InputError, match=f"{next(iter(choice))} is"):
-        check_stock(small_decoder("gpt2").config, Recipe(**choice))
+        check_supported({"model_type": "gpt2"}, Recipe(**choice))

@@ -27,7 +27,6 @@ def test_pairs_are_tokenised_and_cut_as_transformers_does(checkpoint):
         (lambda folder: [file.unlink() for file in folder.glob("tokenizer*")], "no tokenizer"),
         (lambda folder: (folder / "model.safetensors").write_text("torn"), "cannot be read"),
         (lambda folder: (folder / "config.json").unlink(), "cannot be read"),
-        (lambda folder: edit_config(folder, model_type="t5", classifier_dropout=0.0), "type 't5'"),
         (lambda folder: edit_config(folder, num_hidden_layers=3), r"no weights that fit bert\.encoder\.layer\.2"),
         (lambda folder: edit_config(folder, max_position_embeddings=64), "max_length is 128.*at most 64"),
         (shutil.rmtree, "no such folder"),
