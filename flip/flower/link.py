@@ -9,12 +9,15 @@ import os
 import socket
 import ssl
 import threading
+from collections.abc import Sequence
 
 import uvicorn
 from fastapi import FastAPI, HTTPException, Request
 from flwr.common.constant import HEARTBEAT_DEFAULT_INTERVAL, NOOP_ACCOUNT_NAME, NOOP_FLWR_AID
-from flwr.proto.fleet_pb2 import ActivateNodeRequest, PushMessagesRequest
-from flwr.server.superlink.linkstate import LinkState
+from flwr.proto.fleet_pb2 import ActivateNodeRequest, PullMessagesRequest, PushMessagesRequest
+from flwr.proto.message_pb2 import ObjectTree
+from flwr.server.superlink.linkstate import InMemoryLinkState, LinkState
+from flwr.supercore.inflatable.inflatable_object import iterate_object_tree
 from flwr.superlink.dependencies.linkstate import get_linkstate
 from flwr.superlink.main import create_app
 from starlette.datastructures import Headers
@@ -86,9 +89,10 @@ class Link:
         self._app: FastAPI = create_app()
         self._app.state.enable_supernode_auth = True
         self._app.dependency_overrides[get_linkstate] = self._vet
-        self._state: LinkState = self._app.state.linkstate_factory.state()
+        self._state: InMemoryLinkState = self._app.state.linkstate_factory.state()
         self._names: dict[int, str] = {}
         self._nodes: dict[str, int] = {}  # by public key
+        self._last_replies: dict[int, Sequence[ObjectTree]] = {}  # by node
         self._seen: tuple[int, int] | None = None
         self._lock = threading.Lock()
 
@@ -124,7 +128,28 @@ class Link:
                 sent = (message.metadata for message in call.messages_list)
                 if not all(each.reply_to_message_id and each.src_node_id == call.node.node_id for each in sent):
                     raise HTTPException(400, "A site can only answer requests that were sent to it.")
+                self._last_replies[call.node.node_id] = call.message_object_trees
+            case PullMessagesRequest() as call:
+                self._drop_unfinished(call.node.node_id)
         return self._state
+
+    def _drop_unfinished(self, node: int) -> None:
+        """A site takes one request at a time, so when it asks for the next, it will never finish an earlier one.
+
+        It was killed, or a transfer failed. Flower reports what is dropped here as unavailable, and the server then
+        asks again. A request that is still queued is kept, and so is a reply that has arrived whole.
+        """
+        state, store = self._state, self._state.object_store
+        with state.lock:
+            taken = {
+                message_id
+                for message_id, request in state.message_ins_store.items()
+                if request.metadata.dst_node_id == node and request.metadata.delivered_at
+            }
+            state.delete_messages(taken - state.message_ins_id_to_message_res_id.keys())
+        for reply in self._last_replies.pop(node, ()):
+            if not all(store.get(part.object_id) for part in iterate_object_tree(reply)):
+                store.delete(reply.object_id)
 
     def _follow_the_folder(self) -> None:
         """Before every call, so that a revoked key is refused from the moment that it is revoked."""

@@ -93,13 +93,16 @@ def _explaining(folder: ServerFolder) -> Iterator[None]:
 @dataclass
 class _Exchange:
     request: Message
-    session: str | None  # when its site last connected; a new connection knows nothing of the request
     reply: ObjectTree | None = None
     parts: dict[str, bytes] = field(default_factory=dict)
 
 
 class LinkGrid(HttpGrid):
-    """Flower's own grid blocks on a reply whose sender was cut off halfway, and fetches all replies at once."""
+    """Flower's own grid blocks on a reply whose sender was cut off halfway, and fetches all replies at once.
+
+    Only the link can tell that a request is lost. That a site has reconnected does not show it: the request may have
+    been waiting in the queue, and the new connection may be fetching it now.
+    """
 
     def __init__(self, folder: ServerFolder, runtime: RuntimeHttpClient) -> None:
         super().__init__(token="held by the client")
@@ -123,11 +126,11 @@ class LinkGrid(HttpGrid):
         return self._nodes
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
-        requests, sessions = list(messages), self._sessions()
+        requests = list(messages)
         with _explaining(self._folder):
             ids = list(super().push_messages(requests))
         for message_id, request in zip(ids, requests, strict=True):
-            self._open[message_id] = _Exchange(request, sessions.get(request.metadata.dst_node_id))
+            self._open[message_id] = _Exchange(request)
         return ids
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterator[Message]:
@@ -136,17 +139,10 @@ class LinkGrid(HttpGrid):
             for message_id in self._open.keys() - set(message_ids):
                 self._close(message_id)
             self._note_replies()
-            sessions = self._sessions()
             for message_id, exchange in list(self._open.items()):
-                reply = self._whole_reply(exchange)
-                if reply is None and exchange.session != sessions.get(exchange.request.metadata.dst_node_id):
-                    reply = Message(_LOST, reply_to=exchange.request)
-                if reply is not None:
+                if (reply := self._whole_reply(exchange)) is not None:
                     self._close(message_id)
                     yield reply
-
-    def _sessions(self) -> dict[int, str]:
-        return {node.node_id: node.last_activated_at for node in self.get_nodes()}
 
     def _note_replies(self) -> None:
         unanswered = [message_id for message_id, exchange in self._open.items() if exchange.reply is None]
@@ -182,7 +178,7 @@ class LinkGrid(HttpGrid):
         return make_message(metadata, error=_UNREADABLE)
 
     def _close(self, message_id: str) -> None:
-        exchange, self._nodes_stale_at = self._open.pop(message_id), 0.0
+        exchange = self._open.pop(message_id)
         self._free(message_id)
         if exchange.reply is None:
             self._given_up.add(message_id)

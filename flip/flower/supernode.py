@@ -11,7 +11,9 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import httpx
@@ -21,7 +23,7 @@ from flwr.common.constant import HEARTBEAT_DEFAULT_INTERVAL, ISOLATION_MODE_PROC
 from flwr.proto.fleet_pb2 import ActivateNodeRequest
 from flwr.supercore.fab import Fab
 from flwr.supercore.inflatable.inflatable_object import get_object_tree
-from flwr.supercore.inflatable.inflatable_utils import ObjectUnavailableError
+from flwr.supercore.inflatable.inflatable_utils import ObjectUnavailableError, pull_objects
 from flwr.supercore.object_store import ObjectStoreFactory
 from flwr.supercore.primitives.asymmetric import bytes_to_private_key, public_key_to_bytes
 from flwr.supercore.run import Run, RunNotRunningException
@@ -41,7 +43,8 @@ from flip.flower.local_api import quieten_flower, serve_privately
 
 _FOREIGN_BUNDLE = f"it runs only its installed flip {flip.__version__}, and the run is of another version or app"
 _VERIFY_BUNDLES = {"flip": "pinned"}  # any entry makes a SuperNode verify them
-_EAGER_POLLS = 12
+_SHORTEST_PAUSE = 0.02  # seconds
+_LONGEST_PAUSE = 3
 
 
 def main(folder: SiteFolder) -> None:
@@ -75,6 +78,9 @@ def pin_bundle() -> None:
         (stock, "_verify_fab", lambda fab, _: fab.hash_str == bundle_hash()),
         (stock, "FAB_VERIFICATION_ERROR", Error(ErrorCode.INVALID_FAB, _FOREIGN_BUNDLE)),
         (fleet_http_connection, "FleetHttpClient", _DirectClient),
+        (stock, "time", SimpleNamespace(sleep=_sleep_less)),
+        # A request is announced before its parts are there, and Flower would wait a second for each.
+        (stock, "pull_objects", partial(pull_objects, initial_backoff=_SHORTEST_PAUSE)),
     ]
     with suppress(Exception):
         if all(hasattr(module, name) for module, name, _ in hooks):
@@ -128,44 +134,42 @@ def _connection(server_address: str, **options: Any) -> Iterator[tuple[Any, ...]
 
         yield (
             node_id,
-            _eager(receive),
-            _or_restart(lambda message, tree, _seconds: send(message, tree, 0.0)),  # the time depends on the data
+            partial(_await_request, receive),
+            _noting_failure(lambda message, tree, _seconds: send(message, tree, 0.0)),  # the time depends on the data
             get_run,
             _own_bundle,
-            _or_restart(pull_object),
-            _or_restart(push_object),
-            _or_restart(hand_over),
+            _noting_failure(pull_object),
+            _noting_failure(push_object),
+            _noting_failure(hand_over),
         )
 
 
-def _eager(receive: Callable[[], Any]) -> Callable[[], Any]:
-    """A SuperNode looks for work every three seconds, but one request tends to follow another at once."""
-    polls = _EAGER_POLLS
-
-    def receive_eagerly() -> Any:
-        nonlocal polls
-        while (received := receive()) is None and polls:
-            polls -= 1
-            time.sleep(0.25)
-        polls = _EAGER_POLLS if received else 0
-        return received
-
-    return receive_eagerly
+def _await_request(receive: Callable[[], Any]) -> Any:
+    """Flower looks for work every three seconds, but one request tends to follow another at once."""
+    started = time.monotonic()
+    while (received := receive()) is None:
+        time.sleep(min(_LONGEST_PAUSE, _SHORTEST_PAUSE + (time.monotonic() - started) / 10))
+    return received
 
 
-def _or_restart(call: Callable[..., Any]) -> Callable[..., Any]:
-    """Flower drops a message whose transfer fails, and says nothing. A new connection makes the server ask again."""
+def _sleep_less(seconds: float) -> None:
+    """Flower looks in its own memory for a reply twice a second. Its longer pause, after a failure, is kept."""
+    time.sleep(_SHORTEST_PAUSE if seconds < 1 else seconds)
 
-    def guarded(*arguments: Any) -> Any:
+
+def _noting_failure(call: Callable[..., Any]) -> Callable[..., Any]:
+    """Flower drops a message whose transfer fails, and says nothing. The server asks again if it still needs to."""
+
+    def noted(*arguments: Any) -> Any:
         try:
             return call(*arguments)
         except (ObjectUnavailableError, RunNotRunningException):
             raise
         except Exception as error:
             _tell("notice", f"A transfer was cut short ({type(error).__name__})")
-            os._exit(1)
+            raise
 
-    return guarded
+    return noted
 
 
 def wait_for_server(address: str, authority: bytes, key: EllipticCurvePrivateKey) -> None:
@@ -226,7 +230,7 @@ def _start_again(failure: threading.ExceptHookArgs) -> None:
 
 
 def _tell(kind: str, text: str) -> None:
-    print(kind, " ".join(text.split()), flush=True)
+    print(f"{kind} {' '.join(text.split())}\n", end="", flush=True)  # in one write, as several threads may tell
 
 
 if __name__ == "__main__":
