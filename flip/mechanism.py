@@ -194,16 +194,24 @@ class Schedule:
 
 @dataclass(frozen=True, kw_only=True)
 class PrivacyPlan(Schedule):
-    """Everything that a client's epsilon depends on. Training takes its plan from `calibrate` alone."""
+    """Everything that a client's epsilon depends on. Training takes its plan from `calibrate` alone.
+
+    Beside the steps there may be two Gaussian releases, each with a multiplier of what one example can add to it: the
+    centre, a sum over the training examples, and the scores, a sum over held-out examples.
+    """
 
     mechanism: Mechanism
     clip_norm: float
     noise_multiplier: float
+    centre_noise_multiplier: float | None = None
+    score_noise_multiplier: float | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_positive("clip_norm", self.clip_norm)
-        check_positive("noise_multiplier", self.noise_multiplier)
+        for name in ("noise_multiplier", "centre_noise_multiplier", "score_noise_multiplier"):
+            if (multiplier := getattr(self, name)) is not None:
+                check_positive(name, multiplier)
         if self.mechanism.sampler == "cyclic" and self.mechanism.bands * self.batch_size > self.examples:
             raise InputError(
                 f"bands is {self.mechanism.bands}: sampler 'cyclic' needs a batch for each band, and {self.examples} "
