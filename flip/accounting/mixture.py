@@ -38,7 +38,7 @@ def loss_distribution(plan: PrivacyPlan, rows: int, *, finest: float) -> tuple[P
     composed = 20 * spread * math.sqrt(plan.steps) + 2 * plan.steps * spread**2 / (highest - lowest)
     interval = max(spread / 15, (highest - lowest) / MAX_POINTS_A_STEP, composed / MAX_POINTS_COMPOSED, finest, 1e-7)
     first, last = math.floor(lowest / interval), math.ceil(highest / interval)
-    removed, added = step.profiles(np.arange(first, last + 1) * interval)
+    removed, added = step.profiles(np.arange(first, last + 1, dtype=np.float64) * interval)
     one_step = PrivacyLossDistribution(
         create_pmf_pessimistic_connect_dots_fixed_gap(interval, first, last, removed).to_dense_pmf(),
         create_pmf_pessimistic_connect_dots_fixed_gap(interval, -last, -first, added[::-1]).to_dense_pmf(),
