@@ -45,7 +45,7 @@ def flip_step(
         )
     adam = OptimizerSettings(name="adam", learning_rate=LEARNING_RATE, momentum=0.9, weight_decay=0)
     learner = BackpropLearner(model, device, clipping=clipping or "global", precision=precision)
-    if clipping and precision == "bf16" and not learner.clips_in_bfloat16(batch.labels.dtype):
+    if clipping and precision == "bf16" and learner.precision_in_use(private=True) != "bf16":
         FELL_BACK.add(model.config.model_type)
         learner._may_clip_reduced = True  # to show what is lost; the table says that no run gets this speed
     trainer = Trainer(learner, batch, plan, adam, steps_taken=0)

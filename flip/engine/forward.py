@@ -54,6 +54,9 @@ class ForwardLearner(BackpropLearner):
                 "and needs thousands of repeats to find the gradient. It is meant for train 'head'"
             )
 
+    def _mention_bfloat16(self) -> None:
+        """This learner cannot use it."""
+
     def _backpropagate(self, packed: PackedBatch, collector: Collector) -> None:
         # The baseline must follow from its seed, which fixes the batch. Private draws must not depend on the batch.
         is_baseline = isinstance(collector, PlainSum)

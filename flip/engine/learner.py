@@ -4,12 +4,12 @@ import gc
 import logging
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any, Protocol
 
 import numpy as np
 import torch
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 from torch import Tensor
 
 from flip.engine.allocator import keep_freed_memory
@@ -44,6 +44,9 @@ class Learner(Protocol):
 
     def prepare(self, examples: Examples) -> Examples:
         """The same examples, with whatever work is done that need not be repeated on every step."""
+
+    def precision_in_use(self, private: bool) -> Precision:
+        """What private steps, or those of the baseline, really compute in. It follows from public facts alone."""
 
     def add_clipped_gradients(self, batch: Examples, *, clip_norm: float) -> None:
         """Add a term for each example to the gradient: of norm at most `clip_norm`, and from that example alone.
@@ -92,23 +95,32 @@ class BackpropLearner:
             return with_cached_features(self.encoder, examples, self.token_budget)
 
     def add_clipped_gradients(self, batch: Examples, *, clip_norm: float) -> None:
-        with rounding_by_row(self._device) if self.clips_in_bfloat16(batch.labels.dtype) else nullcontext():
+        self._mention_bfloat16()
+        with rounding_by_row(self._device) if self._clips_in_bfloat16() else nullcontext():
             self._add_micro_batches(batch, partial(self._add_clipped, clip_norm=clip_norm))
 
-    def clips_in_bfloat16(self, label_type: DTypeLike) -> bool:
+    def precision_in_use(self, private: bool) -> Precision:
+        """The first question about private steps in bf16 runs the neighbour check, which takes a few steps' time."""
+        return "bf16" if (self._clips_in_bfloat16() if private else self._reduced_dtype) else "fp32"
+
+    def _mention_bfloat16(self) -> None:
+        if self._device.type == "cuda" and not self._reduced_dtype and not self.encoder.trains_head_only:
+            _say_once_if_card_has_bfloat16(self._device)
+
+    def _clips_in_bfloat16(self) -> bool:
         """Only if it was asked for, and on this device no example's gradient then depends on the others."""
         if self._reduced_dtype and self._may_clip_reduced is None:
             self._may_clip_reduced, cause = True, "the check was interrupted"
             try:
-                cause = self._cause_against_bfloat16(label_type)
+                cause = self._cause_against_bfloat16()
             finally:
                 self._may_clip_reduced = not cause
             if cause:
                 logger.warning("Private steps run in fp32, which is slower. In bf16 on %s, %s", self._device, cause)
         return bool(self._may_clip_reduced)
 
-    def _cause_against_bfloat16(self, label_type: DTypeLike) -> str:
-        examples = made_up_examples(self._config, self.token_budget, label_type)
+    def _cause_against_bfloat16(self) -> str:
+        examples = made_up_examples(self._config, self.token_budget, self.objective)
         try:
             with rounding_by_row(self._device):
                 is_sound = norms_ignore_neighbours(self._squared_norms, examples)
@@ -129,6 +141,7 @@ class BackpropLearner:
         return torch.cat(found)[-len(examples) :]  # any before them are from a try that ran out of memory
 
     def add_gradients(self, batch: Examples) -> None:
+        self._mention_bfloat16()
         self._add_micro_batches(batch, lambda packed: self._backpropagate(packed, PlainSum(self.kernels)))
 
     def _add_micro_batches(self, batch: Examples, add: Callable[[PackedBatch], None]) -> None:
@@ -200,6 +213,15 @@ class BackpropLearner:
         with torch.no_grad(), full_precision(self._device):
             rows = [forward(self._pack(examples.select(group)), Tape()) for group in groups]
         return torch.cat(rows).to("cpu", torch.float32)[np.argsort(np.concatenate(groups))]
+
+
+@cache
+def _say_once_if_card_has_bfloat16(device: torch.device) -> None:
+    if has_bfloat16(device):
+        logger.warning(
+            "Training in fp32, which leaves the tensor cores of %s idle. --precision bf16 uses them and may be faster",
+            torch.cuda.get_device_name(device),
+        )
 
 
 def _is_out_of_memory(error: Exception) -> bool:

@@ -9,23 +9,23 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
 from torch import Tensor
 
 from flip.engine.examples import Examples
+from flip.objectives import Objective
 
 # Of a squared norm. Roundings that differ in bfloat16 move one by 1e-4 or more.
 TOLERANCE = 2e-6
 _LONGEST = 512
 
 
-def made_up_examples(config: Any, tokens: int, label_type: DTypeLike) -> Examples:
+def made_up_examples(config: Any, tokens: int, objective: Objective) -> Examples:
     """About that many tokens, at all lengths and shortest first. They are public, so what they decide is too."""
     generator = np.random.default_rng(0)
     longest = max(2, min(_LONGEST, config.max_position_embeddings - 2, tokens // 4))
     lengths = np.geomspace(2, longest, max(4, int(tokens * np.log(longest) / longest))).round().astype(np.int64)
     ids = [generator.integers(config.vocab_size, size=length).tolist() for length in lengths]
-    return Examples.from_lists(ids, [[0] * length for length in lengths], np.zeros(len(lengths), label_type))
+    return Examples.from_lists(ids, [[0] * length for length in lengths], objective.blank_labels(len(lengths)))
 
 
 def norms_ignore_neighbours(squared_norms: Callable[[Examples], Tensor], examples: Examples) -> bool:

@@ -119,7 +119,7 @@ def test_in_bfloat16_adding_an_example_leaves_the_others_terms_alone(added, cuda
         clipped_sum(learner, examples.select(np.arange(17)[part]), 0.1) for part in np.s_[:, :16, 16:]
     )
     assert (whole - others - own).norm() < 1e-4 * 0.1
-    assert learner.clips_in_bfloat16(examples.labels.dtype)
+    assert learner.precision_in_use(private=True) == "bf16"
 
 
 def test_where_neighbours_change_an_examples_rounding_private_steps_run_in_float32(monkeypatch, caplog):
@@ -136,6 +136,19 @@ def test_where_neighbours_change_an_examples_rounding_private_steps_run_in_float
     learner = BackpropLearner(model, CPU, token_budget=200, precision="bf16")
     assert relative_error(clipped_sum(learner, examples, clip_norm), expected) < 1e-5
     assert "Private steps run in fp32" in caplog.text
+    assert [learner.precision_in_use(private) for private in (True, False)] == ["fp32", "bf16"]
+
+
+@pytest.mark.parametrize(("capability", "notices"), [((7, 5), 0), ((8, 0), 1)])
+def test_an_fp32_run_on_a_card_with_bfloat16_says_so_once(capability, notices, monkeypatch, caplog):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "the card")
+    learner, nothing = BackpropLearner(small_model(), CPU), random_examples([])
+    learner._device = torch.device("cuda", 50 + notices)  # an empty batch never reaches it
+    for _ in range(2):
+        learner.add_clipped_gradients(nothing, clip_norm=1.0)
+    assert caplog.text.count("--precision bf16") == notices
+    assert learner.precision_in_use(private=True) == "fp32"
 
 
 def zero_layer(kernels, input_width, output_width):
