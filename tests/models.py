@@ -34,7 +34,7 @@ def small_model(family="bert", labels=3, dtype=torch.float32, layers=2):
         num_labels=labels,
         **{feed_forward: 52} | modern,
     )
-    return _disturbed(AutoModelForSequenceClassification.from_config(config).to(dtype))
+    return disturbed(AutoModelForSequenceClassification.from_config(config).to(dtype))
 
 
 def small_decoder(family, next_token=False, dtype=torch.float32, **settings):
@@ -51,10 +51,10 @@ def small_decoder(family, next_token=False, dtype=torch.float32, **settings):
         **{"num_labels": 3} | sizes | settings,
     )
     kind = AutoModelForCausalLM if next_token else AutoModelForSequenceClassification
-    return _disturbed(kind.from_config(config).to(dtype))
+    return disturbed(kind.from_config(config).to(dtype))
 
 
-def _disturbed(model):
+def disturbed(model):
     with torch.no_grad():
         for parameter in model.parameters():  # no zero biases or unit scales to hide a mistake behind
             parameter.add_(0.2 * torch.randn_like(parameter))

@@ -44,7 +44,8 @@ def is_accounted(case):
 
 
 def is_trainable(case):
-    return case["model"] not in ("gpt2", "llama") or (case["train"], case["head"]) == ("full", "classifier")
+    for_decoders = [("full", "classifier"), ("head", "mean")]
+    return case["model"] not in ("gpt2", "llama") or (case["train"], case["head"]) in for_decoders
 
 
 def pairwise(wanted):

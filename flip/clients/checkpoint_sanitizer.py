@@ -11,23 +11,30 @@ from pathlib import Path
 from typing import Any
 
 from flip.clients.refusal import Refusal
+from flip.engine.families import DECODERS, ENCODERS
+from flip.models.usage import checkpoint_in
 
 _NAMES_CODE = re.compile(r"auto_map|custom_pipelines|quantization_config|kernel_config|_?(attn|experts)_implementation")
 _MODEL_SETTINGS = re.compile(
-    r"model_type|hidden_act|activation(_function)?|position_embedding_type|rope_\w+|layer_types"
+    r"model_type|hidden_act|(hidden_|classifier_)?activation(_function)?|position_embedding_type|rope_\w+|layer_types"
+    r"|classifier_pooling"
 )
+_NAMES_A_FILE = re.compile(r"file|path|dir|weights|backbone|url")
 _TOKENIZER_SETTINGS = re.compile(
     r"(bos|eos|unk|sep|pad|cls|mask)_token|(additional|extra)_special_tokens|added_tokens_decoder|add_[be]os_token"
     r"|do_lower_case|strip_accents|tokenize_chinese_chars|add_prefix_space|trim_offsets|legacy|truncation_side"
+    r"|model_input_names|keep_accents|split_by_punct|extra_ids"
 )
 _TOKENIZERS = re.compile(
-    r"(Bert|DistilBert|Roberta|XLMRoberta|GPT2|Llama|PreTrained)Tokenizer(Fast)?|TokenizersBackend"
+    r"(Bert|DistilBert|Roberta|XLMRoberta|MPNet|GPT2|Llama|PreTrained)Tokenizer(Fast)?|TokenizersBackend"
 )
+_LISTED_TOKENIZERS = re.compile(r"[A-Za-z0-9]+Tokenizer(Fast)?|TokenizersBackend")
+_SENTENCEPIECE = ["sentencepiece.bpe.model", "spiece.model", "spm.model", "tokenizer.model"]
 _PLAIN_DATA = [
     "vocab.txt",
     "vocab.json",
     "merges.txt",
-    "sentencepiece.bpe.model",
+    *_SENTENCEPIECE,
     "tokenizer.json",
     "added_tokens.json",
 ]
@@ -41,17 +48,25 @@ _MOST_STEPS = 4
 
 
 def copy_vetted(source: Path, target: Path, *, trusted: bool) -> None:
-    """`trusted` is for a model that the site's owner listed, whose tokenizer may then do as it likes with the text."""
+    """`trusted` is for a model that the site's owner listed.
+
+    Its tokenizer may then do as it likes with the text, and it may be of a family whose code flip has not read.
+    """
+    source = checkpoint_in(source)
     config = _read(source / "config.json")
     if any(value and _NAMES_CODE.match(key) for key, value in config.items()):
         raise Refusal("the model's configuration asks for code of its own")
-    _write(target / "config.json", config, lambda key, value: _is_number(value) or _MODEL_SETTINGS.fullmatch(key))
+    is_known = config.get("model_type") in (*ENCODERS, *DECODERS)
+    if not (is_known or trusted):
+        raise Refusal("the model is of a family that flip has not read: the site's owner must list it in --models")
+    tokenizers = _TOKENIZERS if is_known else _LISTED_TOKENIZERS
+    _write(target / "config.json", config, _is_model_setting if is_known else _names_no_file, tokenizers)
     for name in ("tokenizer_config.json", "special_tokens_map.json"):
         if (source / name).exists():
-            _write(target / name, _read(source / name), _is_tokenizer_setting)
+            _write(target / name, _read(source / name), _is_tokenizer_setting, tokenizers)
     if (source / "tokenizer.json").exists():
         _check_tokenizer(_read(source / "tokenizer.json"), trusted=trusted)
-    elif (source / "sentencepiece.bpe.model").exists() and not trusted:
+    elif not trusted and any((source / name).exists() for name in _SENTENCEPIECE):
         raise _unusual_tokenizer()
     for pattern in (*_PLAIN_DATA, *_WEIGHTS):
         for file in source.glob(pattern):
@@ -86,18 +101,26 @@ def _is_tokenizer_setting(key: str, value: object) -> bool:
     return bool(_TOKENIZER_SETTINGS.fullmatch(key)) and not (key.endswith("_tokens") and isinstance(value, dict))
 
 
-def _is_number(value: object) -> bool:
-    return value is None or isinstance(value, int | float)
+def _is_model_setting(key: str, value: object) -> bool:
+    return value is None or isinstance(value, int | float) or bool(_MODEL_SETTINGS.fullmatch(key))
+
+
+def _names_no_file(key: str, value: object) -> bool:
+    """Such a family needs settings that flip does not know. A table of them could describe a second model."""
+    is_plain = not isinstance(value, dict) and not _NAMES_A_FILE.search(key) and key != "architectures"
+    return is_plain or _is_model_setting(key, value)
 
 
 def _read(file: Path) -> dict[str, Any]:
     return dict(json.loads(file.read_bytes()))
 
 
-def _write(file: Path, settings: dict[str, Any], is_harmless: Callable[[str, Any], object]) -> None:
+def _write(
+    file: Path, settings: dict[str, Any], is_harmless: Callable[[str, Any], bool], tokenizers: re.Pattern[str]
+) -> None:
     kept = {key: value for key, value in settings.items() if is_harmless(key, value)}
     if name := settings.get("tokenizer_class"):
-        if not _TOKENIZERS.fullmatch(name):
+        if not tokenizers.fullmatch(name):
             raise Refusal("the model's tokenizer is of a kind that it does not know")
         kept["tokenizer_class"] = name
     file.write_text(json.dumps(kept))

@@ -11,6 +11,7 @@ from flip.engine.settings import OptimizerSettings
 from flip.errors import InputError
 from flip.mechanism import Adjacency, Budget
 from flip.models import hub
+from flip.models.usage import checkpoint_in
 from flip.protocol.messages import Blueprint
 from flip.protocol.training_request import Privacy, Terms
 
@@ -92,6 +93,6 @@ def allowed_models(listed: str | None) -> tuple[tuple[str, ...] | None, tuple[Pa
     names = tuple(entry for entry in entries if _HUB_NAME.fullmatch(entry) and not Path(entry).is_dir())
     folders = tuple(Path(entry).expanduser().absolute() for entry in entries if entry not in names)
     for folder in folders:
-        if not (folder / "config.json").is_file():
+        if not (checkpoint_in(folder) / "config.json").is_file():
             raise InputError(f"models lists {folder}, which is neither a name on the hub nor a checkpoint's folder")
     return names, folders

@@ -37,9 +37,6 @@ class SiteModel:
         with TemporaryDirectory() as vetted:
             copy_vetted(source, Path(vetted), trusted=policy.lists(blueprint))
             self._checkpoint = Checkpoint(vetted, blueprint.max_length)
-            # It keys the cache of frozen layers, where a hit must follow from the requests and not from the rows.
-            self._template = self._checkpoint.tokenize(Split(([],), np.zeros(0))).template
-            self._template += json.dumps(blueprint.label_names)
             assembly = assemble(
                 self._checkpoint,
                 Classes(blueprint.label_names) if blueprint.label_names else Score(),
@@ -48,6 +45,9 @@ class SiteModel:
                 device=policy.device,
                 token_budget=policy.token_budget,
             )
+            # It keys the cache of frozen layers, where a hit must follow from the requests and not from the rows.
+            self._template = self._checkpoint.tokenize(data.split.select(np.arange(0))).template
+            self._template += json.dumps(blueprint.label_names)
         self.learner = assembly.learner
         self._config = assembly.model.config
 

@@ -46,6 +46,8 @@ def check_supported(config: Configuration, recipe: Recipe) -> None:
         )
     elif config.get("is_decoder"):
         raise InputError(f"model is configured as a decoder: choose an encoder checkpoint, or {remedy}")
+    if recipe.head == "prompt" and not recipe.template:
+        raise InputError("head is 'prompt', which needs a template: give one such as '{text} It was {mask}.'")
     if family == "modernbert" and recipe.train == "bias":
         raise InputError("train is 'bias', but a modernbert model has no biases: give --train lora")
     if recipe.layers and recipe.layers > (depth := depth_of(config) or recipe.layers):

@@ -56,7 +56,7 @@ class FrozenClassifier(nn.Module):
         except Exception as error:  # each family has errors of its own
             cause = str(error).partition("\n")[0]
             raise InputError(f"model of type {self.config.model_type!r} does not run on text alone: {cause}") from error
-        if not first.is_meta and not torch.allclose(first, again, atol=1e-5):
+        if not torch.allclose(first, again, atol=1e-5):
             raise InputError("the model's output for a text is random, or depends on earlier texts: choose another")
         return first.shape[1]
 

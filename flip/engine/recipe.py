@@ -1,6 +1,7 @@
 """What is trained and how. All of it is public, and none of it can weaken the guarantee."""
 
 import math
+import re
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -45,5 +46,12 @@ class Recipe:
             raise InputError(f"lora_rank is {self.lora_rank}: it must be from 1 to {MAX_LORA_RANK}")
         if not 1 <= self.repeats <= MAX_REPEATS:
             raise InputError(f"repeats is {self.repeats}: it must be from 1 to {MAX_REPEATS:,}")
+        if self.template is not None:
+            fields = sorted(re.findall(r"\{[^{}]*\}|[{}]", self.template))
+            if fields not in (["{mask}", "{text}"], ["{mask}", "{pair}", "{text}"]):
+                raise InputError(
+                    f"template is {self.template!r}: it needs {{text}} and {{mask}} once each, "
+                    "{pair} for a second text, and no other braces"
+                )
         if not all(map(math.isfinite, self.centre)):
             raise InputError("the model's outputs on the evaluation set are not finite: choose another model")

@@ -13,6 +13,7 @@ from huggingface_hub import constants, repo_info, snapshot_download
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, RevisionNotFoundError
 
 from flip.errors import InputError
+from flip.models.usage import checkpoint_in
 
 logger = logging.getLogger(__name__)
 
@@ -73,11 +74,11 @@ def model_folder(name: str, *, weights: bool, revision: str | None = None) -> Pa
         raise InputError(f"revision is {revision!r}: give the name of a branch or a tag, or a commit's hash")
 
     def is_downloaded(folder: Path) -> bool:
-        checkpoint = _checkpoint_in(folder)
+        checkpoint = checkpoint_in(folder)
         return (checkpoint / "config.json").exists() and (not weights or _has_weights(checkpoint))
 
     cached = _cached(name, "model", revision, _NEEDED_IF_LISTED)
-    if cached and is_downloaded(cached) and (not weights or _has_tokenizer(_checkpoint_in(cached))):
+    if cached and is_downloaded(cached) and (not weights or _has_tokenizer(checkpoint_in(cached))):
         if not _cached(name, "model", cached.name, _ALL_BUT_WEIGHTS):
             _complete(name, cached)
         return cached
@@ -177,11 +178,6 @@ def _download(
         if isinstance(answer, HfHubHTTPError) and answer.response.status_code in (401, 403, 404):
             remedy += ". If it is private or gated, set HF_TOKEN to a token that may read it"
     raise InputError(f"{failure} ({cause}). {remedy}")
-
-
-def _checkpoint_in(folder: Path) -> Path:
-    is_export_with_encoder = (folder / "usage.json").exists() and not (folder / "config.json").exists()
-    return folder / "encoder" if is_export_with_encoder else folder
 
 
 def _has_tokenizer(folder: Path) -> bool:

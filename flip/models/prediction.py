@@ -5,8 +5,8 @@ from pathlib import Path
 
 from flip.engine.devices import choose_device
 from flip.errors import InputError
-from flip.models.export import USAGE_FILE
 from flip.models.predictor import Predictor
+from flip.models.usage import USAGE_FILE
 from flip.objectives import Prediction
 
 

@@ -5,38 +5,23 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 
 from flip.data.task import Split
 from flip.engine.recipe import Recipe
 from flip.errors import InputError
 from flip.models.assembly import assemble
 from flip.models.checkpoint import Checkpoint
-from flip.models.export import ENCODER_FOLDER, HEAD_FILE, Usage
-from flip.objectives import Classes, Prediction, Score
+from flip.models.usage import Usage
+from flip.objectives import Prediction, objective_named
 
 
 class Predictor:
     def __init__(self, folder: Path, device: torch.device) -> None:
         self.usage = usage = Usage.read(folder)
-        self._checkpoint = Checkpoint(
-            str(folder / ENCODER_FOLDER if usage.head == "mean" else folder), usage.max_length
-        )
-        assembly = assemble(
-            self._checkpoint,
-            Classes(usage.labels) if usage.labels else Score(),
-            Recipe(head=usage.head),
-            seed=0,
-            device=device,
-            token_budget=None,
-        )
-        self._learner = assembly.learner
-        if usage.head == "mean":
-            try:
-                assembly.model.mean_head.load_state_dict(load_file(folder / HEAD_FILE))
-            except (OSError, RuntimeError, SafetensorError) as error:
-                raise InputError(f"{folder / HEAD_FILE} is missing or damaged: {error}") from None
+        self._checkpoint = Checkpoint(str(folder), usage.max_length)
+        recipe = Recipe() if usage.head == "classifier" else Recipe(train="head", head=usage.head)
+        objective = objective_named(usage.objective, usage.labels)
+        self._learner = assemble(self._checkpoint, objective, recipe, seed=0, device=device, token_budget=None).learner
 
     def __call__(self, columns: Sequence[Sequence[str]]) -> list[Prediction]:
         """`columns` is one list of texts, or two for pairs."""

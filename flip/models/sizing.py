@@ -1,24 +1,38 @@
-"""How many weights a recipe trains, from a model's configuration alone."""
+"""What can be known and refused from a model's configuration alone, before its weights are downloaded."""
 
-import torch
-
-from flip.engine.adaptation import adapt
 from flip.engine.families import check_supported
 from flip.engine.recipe import Recipe
-from flip.errors import InputError
 from flip.models import hub
+from flip.models.description import Description
+from flip.models.usage import checkpoint_in
 
 
-def count_trained_weights(model: str, recipe: Recipe, labels: int) -> int:
+def describe(model: str, revision: str | None = None) -> Description:
+    return Description.of(hub.model_folder(model, weights=False, revision=revision), model)
+
+
+def check_model(model: str, recipe: Recipe, max_length: int, revision: str | None = None) -> None:
+    """Refuse a model that cannot be trained in this way, or that cannot read texts so long."""
+    description = describe(model, revision)
+    check_supported(description.config, recipe)
+    description.check_length(max_length, model)
+
+
+def count_trained_weights(model: str, recipe: Recipe, labels: int, revision: str | None = None) -> int:
     """`labels` is 0 for regression."""
-    from transformers import AutoConfig, AutoModelForSequenceClassification  # seconds that most dry runs are spared
+    description, outputs = describe(model, revision), max(1, labels)
+    check_supported(description.config, recipe)
+    if recipe.train == "head" and recipe.head != "classifier":
+        return (description.width + 1) * outputs
+    # These take seconds to import, which most dry runs are spared.
+    import torch
+    from transformers import AutoConfig, AutoModelForSequenceClassification
 
-    folder = hub.model_folder(model, weights=False)
-    try:
-        config = AutoConfig.from_pretrained(folder, num_labels=max(1, labels), trust_remote_code=False)
-    except Exception as error:  # each file's parser has errors of its own
-        raise InputError(f"model {model!r} has no config.json that transformers can read") from error
-    check_supported(config.to_dict(), recipe)
+    from flip.engine.adaptation import adapt
+
+    folder = checkpoint_in(hub.model_folder(model, weights=False, revision=revision))
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    config.num_labels, config.num_hidden_layers = outputs, description.depth
     with torch.device("meta"):
         skeleton = AutoModelForSequenceClassification.from_config(config)
         adapt(skeleton, recipe)

@@ -68,7 +68,8 @@ class Blueprint(Record):
     @staticmethod
     def digest_of(folder: Path) -> str:
         digest = hashlib.sha256()
-        for path in sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin")):
+        patterns = "model*.safetensors", "pytorch_model*.bin", "encoder/model*.safetensors"
+        for path in next(filter(None, (sorted(folder.glob(pattern)) for pattern in patterns)), []):
             with path.open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
         return digest.hexdigest()

@@ -1,0 +1,90 @@
+"""The model card of an exported model. Whatever a user or a checkpoint named is escaped, or read from usage.json."""
+
+import json
+from collections.abc import Sequence
+
+from flip.formatting.document import markdown_text
+from flip.models.usage import Usage
+
+_POOLED = {
+    "mean": "hidden.mean(0)",
+    "first": "hidden[0]",
+    "last": "hidden[-1]",
+    "max": "hidden.amax(0)",
+    "weighted-mean": "torch.arange(1.0, len(hidden) + 1) @ hidden / sum(range(len(hidden) + 1))",
+    "mask": 'hidden[tokens["input_ids"][0].tolist().index(tokenizer.mask_token_id)]',
+}
+
+
+def model_card(usage: Usage, *, base: str, on_hub: bool, is_stock: bool, facts: Sequence[str]) -> str:
+    metadata = ["library_name: transformers", "tags: [flip, federated-learning]"]
+    metadata += ["pipeline_tag: text-classification"] * is_stock + [f"base_model: {json.dumps(base)}"] * on_hub
+    reads = "a pair of texts" if usage.pairs else "a text"
+    gives = {"classes": "one of the labels below", "score": "a score"}.get(usage.objective, "any of the labels below")
+    parts = [
+        "\n".join(["---", *metadata, "---"]),
+        f"# A classifier trained from {markdown_text(base)}",
+        f"This model was trained with flip. It reads {reads}, up to {usage.max_length} tokens, and gives {gives}.",
+        "## Use",
+        *(_stock_use(usage) if is_stock else _encoder_use(usage)),
+        '`flip predict model --text "..."` applies it too, and `--model model` trains it further.',
+    ]
+    for title, points in {"Training and privacy": facts, "Labels": usage.labels}.items():
+        if points:
+            parts += [f"## {title}", "\n".join(f"- {markdown_text(point)}" for point in points)]
+    parts += ["## Limits", "Clipping and noise change a model's confidence, so its probabilities are not calibrated."]
+    return "\n\n".join(parts) + "\n"
+
+
+def _stock_use(usage: Usage) -> list[str]:
+    example = '{"text": "A text.", "text_pair": "Its pair."}' if usage.pairs else '"A text."'
+    code = _code(
+        "from transformers import pipeline",
+        "",
+        'classify = pipeline("text-classification", "model")  # this folder',
+        f"print(classify({example}, truncation=True, top_k=None))",
+    )
+    warning = (
+        "Keep it in float32, and do not quantise it. Its last layers pool the tokens with very large and very small "
+        "weights, which overflow float16. For the same reason, train it further only with flip."
+    )
+    return [code] if usage.head == "classifier" else [code, warning]
+
+
+def _encoder_use(usage: Usage) -> list[str]:
+    is_prompt = usage.head == "prompt"
+    texts = '"A text.", "Its pair."' if usage.pairs else '"A text."'
+    if is_prompt:
+        texts = 'usage["template"].format(text="A text.", pair="Its pair.", mask=tokenizer.mask_token)'
+    normalising = [
+        'centred = features - torch.tensor(usage["centre"])',
+        "features = torch.nn.functional.layer_norm(centred, centred.shape, eps=1e-12)",
+    ]
+    code = _code(
+        "import json",
+        "from pathlib import Path",
+        "",
+        "import torch",
+        "from safetensors.torch import load_file",
+        "from transformers import AutoModel, AutoTokenizer",
+        "",
+        'usage = json.loads(Path("model/usage.json").read_bytes())  # model is this folder',
+        'tokenizer = AutoTokenizer.from_pretrained("model/encoder")',
+        'model = AutoModel.from_pretrained("model/encoder")',
+        "encoder = model.get_encoder() if model.config.is_encoder_decoder else model",
+        f'tokens = tokenizer({texts}, truncation=True, return_tensors="pt")',
+        "hidden = encoder(**tokens).last_hidden_state[0]",
+        f"features = {_POOLED['mask' if is_prompt else usage.pooling]}",
+        *(normalising if usage.normalise else []),
+        'head = load_file("model/head.safetensors")',
+        'logits = head["weight"] @ features + head["bias"]',
+    )
+    cutting = " Shorten a long text before it goes into the template, so that the mask is not cut off." * is_prompt
+    return [
+        f"transformers has no classifier with this head, so the folder holds an encoder and a matrix.{cutting}",
+        code,
+    ]
+
+
+def _code(*lines: str) -> str:
+    return "\n".join(["```python", *lines, "```"])

@@ -1,0 +1,45 @@
+"""The files of an exported model, and the record of how it is applied."""
+
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import Field
+
+from flip.engine.recipe import Head, Pooling
+from flip.errors import InputError
+from flip.protocol.training_request import Record
+
+ENCODER_FOLDER = "encoder"
+HEAD_FILE = "head.safetensors"
+ADAPTER_FOLDER = "adapter"
+USAGE_FILE = "usage.json"
+CARD_FILE = "README.md"
+
+
+class Usage(Record):
+    """What it takes to apply the model, or to train it further, beside its weights."""
+
+    format_version: Literal[1] = 1
+    head: Head
+    labels: tuple[str, ...]  # empty for a regression
+    pairs: bool | None  # None if the server had no examples to tell by
+    max_length: int
+    # The first release wrote none of the rest.
+    objective: str = Field(default_factory=lambda given: "classes" if given.get("labels") else "score")
+    pooling: Pooling = "mean"
+    normalise: bool = False
+    template: str | None = None
+    centre: tuple[float, ...] = ()  # of a mean or a prompt head
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        try:
+            return cls.model_validate_json((folder / USAGE_FILE).read_bytes())
+        except (OSError, ValueError):
+            raise InputError(f"{folder / USAGE_FILE} is damaged, or from a newer flip") from None
+
+
+def checkpoint_in(folder: Path) -> Path:
+    """Where a model's transformers checkpoint is. An export that is no stock classifier has only `encoder/`."""
+    has_only_encoder = (folder / USAGE_FILE).exists() and not (folder / "config.json").exists()
+    return folder / ENCODER_FOLDER if has_only_encoder else folder
