@@ -8,7 +8,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from flip.errors import InputError
+
 DRAFT_SUFFIX = ".draft"
+
+
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """A path as a user typed it, with `~` expanded. One that names no user's home is taken as it stands."""
+    expanded = os.path.expanduser(path)  # noqa: PTH111 (pathlib raises for an unknown user)
+    if not is_unicode(expanded):
+        raise InputError(f"the name {os.fsencode(expanded).decode(errors='backslashreplace')} is not UTF-8: rename it")
+    return Path(expanded)
+
+
+def is_unicode(text: str) -> bool:
+    """Python holds bytes that are not UTF-8 as lone surrogates, which no JSON or TOML file can store."""
+    return not re.search("[\ud800-\udfff]", text)
 
 
 def cache_home() -> Path:

@@ -1,7 +1,7 @@
 """What must hold for any file, setting, partition and plan. The cases are the same on every run."""
 
 import csv
-import io
+import gzip
 import json
 import re
 import shlex
@@ -17,10 +17,11 @@ from flip import InputError, RunConfig
 from flip.accounting import epsilon_spent
 from flip.data.files.reading import read_file
 from flip.data.files.table import Layout
-from flip.data.files.unlabelled import read_texts
+from flip.data.files.writing import write_table
 from flip.data.partitions import partition
 from flip.mechanism import PrivacyPlan, choose_mechanism
 from tests.accounting.pairings import PAIRINGS
+from tests.data.test_files import delimited, parquet_file
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
 
@@ -38,31 +39,74 @@ def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("files")
 
 
-def written(rows, kind):
-    if kind == "jsonl":
-        return "".join(json.dumps({"text": text, "label": label}) + "\n" for text, label in rows)
-    csv.writer(buffer := io.StringIO(), delimiter=kind).writerows([("text", "label"), *rows])
-    return buffer.getvalue()
+TEXT_FORMS = {
+    "commas": delimited,
+    "semicolons": lambda table: delimited(table, ";", lineterminator="\r\n"),
+    "tabs": lambda table: delimited(table, "\t"),
+    "bars": lambda table: delimited(table, "|", quoting=csv.QUOTE_ALL),
+    "declared": lambda table: "sep=;\n" + delimited([["A title"], [], *table], ";"),
+    "jsonl": lambda table: "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records(table)),
+    "json": lambda table: json.dumps({"data": records(table)}, indent=1),
+    "columns.json": lambda table: json.dumps({name: cells for name, *cells in zip(*table, strict=True)}),
+}
+
+
+def records(table):
+    return [dict(zip(table[0], row, strict=True)) for row in table[1:]]
+
+
+def read_back(source, **layout):
+    reading = read_file(source, Layout(**layout))
+    return list(zip(reading.texts[0], (reading.label_names[label] for label in reading.labels), strict=True))
 
 
 @seeded
-@given(ROWS, st.sampled_from([",", ";", "\t", "jsonl"]), st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]))
-def test_a_well_formed_file_reads_as_it_was_written(folder, rows, kind, encoding):
-    (path := folder / "rows.txt").write_bytes(written(rows, kind).encode(encoding))
-    reading = read_file(path, Layout())
-    assert list(zip(reading.texts[0], (reading.label_names[label] for label in reading.labels), strict=True)) == rows
+@given(
+    ROWS, st.sampled_from(list(TEXT_FORMS)), st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]), st.booleans()
+)
+def test_a_text_file_reads_as_it_was_written(folder, rows, form, encoding, packed):
+    content = TEXT_FORMS[form]([("text", "label"), *rows]).encode(encoding)
+    (path := folder / f"rows.{form}{'.gz' * packed}").write_bytes(gzip.compress(content) if packed else content)
+    assert read_back(path) == rows
 
 
-@settings(seeded, max_examples=600)
+@settings(seeded, max_examples=50)
+@given(ROWS, st.sampled_from("@^ \t"), st.sampled_from("'\"~"), st.sampled_from(["gb18030", "utf-16-be", "utf-7"]))
+def test_a_file_in_any_dialect_reads_as_written_given_its_options(folder, rows, separator, quote, encoding):
+    content = delimited([("text", "label"), *rows], separator, quotechar=quote)
+    (path := folder / "rows.csv").write_bytes(content.encode(encoding))
+    assert read_back(path, separator=separator, quote=quote, encoding=encoding) == rows
+
+
+@pytest.mark.slow
+@settings(seeded, max_examples=15)
+@given(ROWS)
+def test_every_other_form_reads_as_it_was_written(tmp_path_factory, rows):
+    import datasets
+    import pandas
+
+    folder, table = tmp_path_factory.mktemp("forms"), [("text", "label"), *rows]
+    assert read_back(pandas.DataFrame(records(table))) == read_back(datasets.Dataset.from_list(records(table))) == rows
+    (folder / "rows.parquet").write_bytes(parquet_file(records(table)))
+    write_table(folder / "rows.xlsx", table[0], rows)
+    assert read_back(folder / "rows.parquet") == read_back(folder / "rows.xlsx") == rows
+    for number, (text, label) in enumerate(rows):
+        (folder / label).mkdir(exist_ok=True)
+        (folder / label / f"{number}.txt").write_text(text, encoding="utf-8")
+    assert sorted(read_back(folder)) == sorted(rows)
+
+
+@pytest.mark.slow
+@settings(seeded, max_examples=400)
 @given(
     st.binary(max_size=60) | st.lists(SCRAPS, max_size=40).map(lambda scraps: "".join(scraps).encode()),
     st.sampled_from(["csv", "json", "parquet"]),
 )
 def test_any_bytes_are_read_or_refused_with_a_message(folder, content, suffix):
     (path := folder / f"any.{suffix}").write_bytes(content)
-    for read in (lambda: read_file(path, Layout()).texts, lambda: read_texts(path, Layout(), pairs=None).columns):
+    for objective in ("classes", "multi-label", "score", "next-token"):
         try:
-            outcome = all(all(column) for column in read())
+            outcome = all(map(all, read_file(path, Layout(objective=objective, bad_rows="skip")).texts))
         except InputError as error:
             outcome = path.name in str(error)
         assert outcome

@@ -1,18 +1,21 @@
 """The nine GLUE tasks (Wang et al. 2019), from a folder in GLUE's layout or from the Hugging Face hub."""
 
-import math
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from flip.data.files.limits import read_bounded
+from flip.data.files.contents import BROKEN, IS_BROKEN, decode, read_bounded
+from flip.data.files.table import Layout, Table
 from flip.data.task import Split, Task
 from flip.errors import InputError
 from flip.models import hub
 from flip.objectives import Classes, Score
 
 HUB_REPOSITORY = "nyu-mll/glue"
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -66,14 +69,16 @@ _LAYOUTS = {
 }
 
 
-def load_glue(name: str, glue_dir: Path | None) -> Task:
+def load_glue(name: str, glue_dir: Path | None, reading: Layout | None = None) -> Task:
+    """Of `reading`, only the encoding and what to do about bad rows apply: the rest is fixed by GLUE."""
     layout = _LAYOUTS[name]
     suffixes = [suffix for _, suffix in layout.evaluation_sets]
     if glue_dir is None:
         splits = _read_hub(name, layout, ["train", *(f"validation{suffix}" for suffix in suffixes)])
     else:
         files = ["train.tsv", *(f"dev{suffix}.tsv" for suffix in suffixes)]
-        splits = [_read_file(glue_dir / layout.folder / file, layout) for file in files]
+        tables = (Table(str(glue_dir / layout.folder / file), reading or Layout(), unit="line") for file in files)
+        splits = [_read_file(table, layout) for table in tables]
     return Task(
         title=f"GLUE {layout.folder}",
         objective=Classes(layout.label_names, (*layout.metrics, "macro_f1")) if layout.label_names else Score((0, 5)),
@@ -98,53 +103,46 @@ def _read_hub(name: str, layout: _Layout, splits: list[str]) -> list[Split]:
     return [_split([table[column] for column in layout.hub_columns], table["label"], layout) for table in tables]
 
 
-def _read_file(path: Path, layout: _Layout) -> Split:
+def _read_file(table: Table, layout: _Layout) -> Split:
     """GLUE's files have no quoting: a quote is text, and only a tab or a line's end separates."""
-    rows = [(number, line.split("\t")) for number, line in enumerate(_read_lines(path), 1) if line.strip()]
-    header = list(layout.header) or [name.strip() for name in (rows.pop(0)[1] if rows else [])]
-    if missing := [column for column in layout.file_columns if column not in header]:
-        raise InputError(f"{path} has no column {missing[0]!r}: it must be tab-separated, with GLUE's header")
-    if not rows:
-        raise InputError(f"{path} has no examples")
-    *text_positions, label_position = map(header.index, layout.file_columns)
-
-    labels = []
-    for number, fields in rows:
-        if len(fields) != len(header):
-            raise InputError(
-                f"{path}, line {number}: {len(fields)} tab-separated fields where {len(header)} belong. "
-                "Mend or remove the line"
-            )
-        labels.append(_parse_label(fields[label_position].strip(), layout, f"{path}, line {number}"))
-    return _split([[fields[position] for _, fields in rows] for position in text_positions], labels, layout)
-
-
-def _read_lines(path: Path) -> list[str]:
+    path = Path(table.origin)
     try:
-        text = read_bounded(path).decode("utf-8-sig")
+        text, _ = decode(table, read_bounded(path))
     except OSError as error:
         raise InputError(
             f"cannot read {path}: {error.strerror}. glue_dir must be the folder that holds {path.parent.name}/"
         ) from None
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: not UTF-8. Save the file as UTF-8") from None
-    return text.replace("\r\n", "\n").split("\n" if "\n" in text else "\r")
+    lines = text.replace("\r\n", "\n").split("\n" if "\n" in text else "\r")
+    rows = {number: line.split("\t") for number, line in enumerate(lines, 1) if line.strip()}
+    table.header = header = layout.header or [name.strip() for name in rows.pop(min(rows, default=0), [])]
+    if missing := [column for column in layout.file_columns if column not in header]:
+        raise InputError(f"{path} has no column {missing[0]!r}: it must be tab-separated, with GLUE's header")
+    *text_positions, label_position = map(header.index, layout.file_columns)
+
+    misfits = (number for number, fields in rows.items() if len(fields) != len(header))
+    table.blame(misfits, f"not the {len(header)} tab-separated fields that belong")
+    table.numbers = whole = [number for number in rows if number not in table.faults]
+    table.column = lambda position: [rows[number][position] for number in whole]
+    for position in text_positions:
+        table.check(position, "text", lambda cell: IS_BROKEN if BROKEN.search(cell) else None)
+    expected = f"one of {', '.join(layout.label_names)} or its number from 0" if layout.label_names else "from 0 to 5"
+    table.check(label_position, "label", lambda cell: f"is not {expected}" if _label(cell, layout) is None else None)
+    table.settle()
+    for notice in table.notices:
+        logger.warning("%s: %s", path, notice)
+    labels = [_label(cell, layout) or 0 for cell in table.column(label_position)]
+    return _split(list(map(table.column, text_positions)), labels, layout)
 
 
-def _parse_label(text: str, layout: _Layout, place: str) -> float:
-    names = layout.label_names
-    if text.lower() in names:
-        return names.index(text.lower())
+def _label(cell: str, layout: _Layout) -> float | None:
+    names, text = layout.label_names, cell.strip().lower()
+    if text in names:
+        return names.index(text)
     try:
         value = float(text)
     except ValueError:
-        value = math.nan
-    if value in range(len(names)) if names else 0 <= value <= 5:
-        return value
-    # The field is not quoted: in a shifted row it could be an example's text.
-    expected = f"one of {', '.join(names)} or its number from 0" if names else "a score from 0 to 5"
-    raise InputError(f"{place}: the label is not {expected}. Mend or remove the line")
+        return None
+    return value if (value in range(len(names)) if names else 0 <= value <= 5) else None
 
 
 def _split(columns: list[list[str]], labels: list[float], layout: _Layout) -> Split:

@@ -34,11 +34,11 @@ def test_options_choose_the_column_and_the_classes(run):
     assert list(shown["labels"].items()) == [("b", 2), ("a", 1), ("c", 0)]
 
 
-def test_plain_output_describes_the_file_without_quoting_it(run):
+def test_plain_output_describes_the_file_and_shows_rows_as_read(run):
     result = run()
     assert "semicolon-separated text, UTF-8" in result.stdout
     assert "Text column   2 (review)" in result.stdout
-    assert "SECRET" not in result.output
+    assert "Text          SECRET two\nLabel         bad\n" in result.stdout
 
 
 def test_a_wrong_column_is_bad_input(run):
@@ -47,12 +47,68 @@ def test_a_wrong_column_is_bad_input(run):
     assert "2 ('review')" in json.loads(result.stdout)["error"]
 
 
-def test_a_missing_file_is_bad_input(tmp_path):
-    result = CliRunner().invoke(app, [str(tmp_path / "none.csv")])
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("none.csv", "cannot read"), ("~nosuchuser/x.csv", "cannot read"), ("\udce9.csv", "not UTF-8")],
+)
+def test_a_file_that_cannot_be_opened_is_bad_input(name, message):
+    result = CliRunner().invoke(app, [name])
     assert result.exit_code == 2
-    assert "cannot read" in result.stderr
+    assert message in result.stderr
 
 
+@pytest.fixture
+def shown(tmp_path):
+    def write_and_inspect(content, *options):
+        (tmp_path / "rows.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
+        return json.loads(CliRunner().invoke(app, [str(tmp_path / "rows.csv"), "--json", *options]).stdout)
+
+    return write_and_inspect
+
+
+def test_the_reading_options_apply_and_a_row_with_accents_is_shown(shown):
+    content = "text@label\n" + "plain@a\n" * 4 + "bad@row@b\n'żółć @'@b\n"
+    options = ["--encoding", "cp1250", "--separator", "@", "--quote", "'", "--bad-rows", "skip"]
+    result = shown(content.encode("cp1250"), *options)
+    assert result["rows"] == [{"text": "plain", "label": "a"}] * 3 + [{"text": "żółć @", "label": "b"}]
+    assert (result["examples"], result["skipped"]) == (5, [6])
+
+
+def test_each_objective_is_described(shown):
+    content = "text,tags,score\none text,a|b,1\nanother text,,2.5\na third text,b,4\n"
+    several, score, texts = (shown(content, "--objective", name) for name in ("multi-label", "score", "next-token"))
+    assert (several["labels"], [row["label"] for row in several["rows"]]) == ({"a": 1, "b": 2}, [["a", "b"], [], ["b"]])
+    assert score["scores"] == {"lowest": 1, "mean": 2.5, "highest": 4}
+    assert (texts["labels"], texts["rows"][0]) == ({}, {"text": "one text"})
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "is_suggested"),
+    [("customer_id", "c{}", True), ("from", "u{}@example.org", True), ("shop", "s{}", False), ("user", "u{1}", False)],
+)
+def test_a_column_of_people_is_suggested(shown, name, value, is_suggested):
+    content = f"text,label,{name}\n" + "".join(
+        f"text {row},{row % 2},{value.format(row // 2, row)}\n" for row in range(8)
+    )
+    assert ("give --person-column 3" in " ".join(shown(content)["warnings"])) == is_suggested
+    chosen = shown(content, "--person-column", "3")
+    assert (chosen["persons"], chosen["warnings"]) == (8 if "1" in value else 4, [])
+
+
+def test_a_model_shows_what_it_would_cut_or_not_know(shown, checkpoint):
+    result = shown(f"text,label\n{'the ' * 20},a\n😀,a\n", "--model", str(checkpoint), "--max-length", "10")
+    assert (result["cut"], result["unknown"]) == (0.5, 0.1)
+    assert "50% of the texts are longer than 10 tokens" in result["warnings"][0]
+
+
+def test_control_codes_are_not_printed(tmp_path):
+    (path := tmp_path / "a\x1b[2J.csv").write_text("text\x07,label,site\n" + "so \x1b[31mred,a,\x1b[1mx\n" * 2)
+    result = CliRunner().invoke(app, [str(path), "--client-column", "site"], color=True)
+    assert (result.exit_code, "so  [31mred" in result.stdout) == (0, True)
+    assert not {"\x1b", "\x07"} & set(result.output)
+
+
+@pytest.mark.slow
 def test_labels_that_the_terminal_cannot_show_are_escaped(tmp_path):
     rows = "".join(f"review number {row},{['sûr', 'non'][row % 2]}\n" for row in range(20))
     (tmp_path / "rows.csv").write_text(f"text,label\n{rows}", encoding="utf-8")

@@ -54,6 +54,7 @@ def test_commas_separate_files_unless_a_name_has_them(files, tmp_path):
     assert RunConfig(data=[str(odd)]).data == odd
 
 
+@pytest.mark.slow
 def test_a_run_takes_its_number_of_clients_from_the_files(files, settings):
     del settings["clients"]
     summary = flip.simulate(RunConfig(**settings | {"epsilon": "1,2", "batch_size": 9, "rounds": 1}, data=files))
@@ -91,5 +92,5 @@ def test_files_that_do_not_belong_together_are_refused(files, tmp_path):
 
 def test_a_row_with_no_client_is_named(tmp_path):
     data = write(tmp_path / "all.csv", [("one text", "a", "x"), ("two text", "b", "")], header="text,label,site")
-    with pytest.raises(InputError, match="line 3: no client in column 3"):
+    with pytest.raises(InputError, match=r"line 3: the client in column 3 .* is missing"):
         shard_rows(data=data, client_column="site")

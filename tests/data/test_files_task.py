@@ -69,6 +69,7 @@ def test_one_class_is_refused(tmp_path):
         load_task(RunConfig(data=write(tmp_path / "a.csv", numbered(10, ["good"]))))
 
 
+@pytest.mark.slow
 def test_a_run_on_a_file_stores_none_of_its_text(tmp_path, settings):
     summary = flip.simulate(RunConfig(**settings, data=write(tmp_path / "a.csv", numbered(100, "xyz"))))
     assert summary.status == "completed"

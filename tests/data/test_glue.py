@@ -98,10 +98,10 @@ def test_quotes_and_odd_spaces_are_text(tmp_path, end):
         ("", "no column 'sentence'"),
         ("sentence,label\nSECRET,1\n", "must be tab-separated"),
         ("sentence\tlabel\n", "no examples"),
-        ("sentence\tlabel\nok\t1\nSECRET\n", "line 3: 1 tab-separated fields where 2"),
-        ("sentence\tlabel\n1\tSECRET\n", "line 2: the label is not one of negative, positive"),
+        ("sentence\tlabel\nok\t1\nSECRET\n", "line 3: not the 2 tab-separated fields"),
+        ("sentence\tlabel\n1\tSECRET\n", "line 2: the label .* is not one of negative, positive"),
         ("sentence\tlabel\nSECRET\t2\n", "line 2: the label"),
-        (b"sentence\tlabel\nSECRET caf\xe9\t1\n", "line 2: not UTF-8"),
+        (b"sentence\tlabel\nSECRET\0\t1\n" + b"a fine film\t1\n" * 20, "line 2: .* bytes that are not text"),
     ],
 )
 def test_a_wrong_file_is_explained_without_quoting_it(tmp_path, content, message):

@@ -1,132 +1,160 @@
-"""CSV and TSV. Some files quote their fields and in others a quote is text, so quoting is checked, not assumed."""
+"""Text files. Some quote their fields and in others a quote is text, so quoting is checked, not assumed."""
 
 import csv
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
-from pathlib import Path
-from typing import NamedTuple
 
-from flip.data.files import column_heuristics
-from flip.data.files.table import Row, Table, make_row
+from flip.data.files import heuristics
+from flip.data.files.header import Row, arrange, commonest, header_of_texts, make_row
+from flip.data.files.table import Layout, Table
 from flip.errors import InputError
 
-SEPARATORS = {"\t": "tab", ",": "comma", ";": "semicolon", "|": "bar"}
+_SEPARATORS = {"\t": "tab", ",": "comma", ";": "semicolon", "|": "bar"}
+_RARE_SEPARATORS = "@~^#:$*="  # only ever suggested
 _SAMPLED_ROWS = 500
-_LONGEST_FIELD = 2**31 - 1  # csv's own limit is 131,072 characters
 
 
-class _Record(NamedTuple):
-    row: Row
-    lines: list[str]
-    has_stray_quote: bool = False
+def read_delimited(table: Table, text: str, *, is_txt: bool) -> None:
+    csv.field_size_limit(2**31 - 1)  # its own limit is 131,072 characters
+    layout = table.layout
+    separator = "\t" if layout.separator in ("tab", "\\t") else layout.separator
+    quote = '"' if layout.quote is None else "" if layout.quote == "none" else layout.quote
+    if len(separator or "") > 1 or len(quote) > 1 or quote in (separator, " ") or {separator, quote} & {"\r", "\n"}:
+        raise InputError("separator and quote must each be one character, and differ. They may also be tab and none")
+    if declared := re.match(r'(?i)"?sep=([^"\r\n])"?[,;\t ]*(?![^\r\n])', text):
+        separator, text = separator or declared[1], text[declared.end() :]
+    lines = re.split(r"\r\n?|\n", text)  # splitlines() would also break at characters that texts hold, such as U+0085
+    fitness, separator = _best(lines, separator or "".join(_SEPARATORS), quote)
+    rows = list(_rows(lines, separator, quote))
+    if "\n" in text and re.search(r"\r(?!\r*\n)", text):  # where lines end otherwise, it may be part of a text
+        other_rows = list(_rows(other_lines := re.split(r"\r?\n", text), separator, quote))
+        lines, rows = min((lines, rows), (other_lines, other_rows), key=lambda each: _misfits(each[1]))
 
-
-def read_delimited(path: Path, text: str) -> Table:
-    csv.field_size_limit(_LONGEST_FIELD)
-    lines = text.split("\n")  # splitlines() would also break at characters that texts hold, such as U+0085
-    if declared := re.fullmatch(r'"?sep=(.)"?[,;\t ]*', lines[0], re.IGNORECASE):
-        separator, lines[0] = declared[1], ""
+    table.format, table.unit = f"{_SEPARATORS.get(separator, repr(separator))}-separated text", "line"
+    remedy = f"Put quotes around a text that holds {separator!r} or a line break, or check --separator and --quote"
+    if not any(fitness[:2]) and (examples := _labels_then_texts(lines, layout)):
+        table.format, rows = "a label, a space and a text on each line", [make_row(0, ["label", "text"]), *examples]
+    elif not layout.labelled and (texts := _single_column(lines, rows, separator, layout, is_txt)):
+        table.format, rows = "a text on each line", texts
     else:
-        separator = max(SEPARATORS, key=lambda each: _fitness(lines, each))
-    records = list(_records(lines, separator))
-    rows = [record.row for record in records]
-    strays = [record.row.number for record in records if record.has_stray_quote]
-    quoted = True
-    merged = next(_merged_records(records, separator), None)
-
-    if separator == "\t" and (strays or merged):
-        # Tab-separated files are often written with no quoting at all.
-        unquoted = [make_row(number, line.split("\t")) for number, line in enumerate(lines, 1) if line.strip()]
-        if _misfits(unquoted) <= _misfits(rows) and (merged or not _mostly_quoted(records, len(strays))):
-            rows, strays, merged, quoted = unquoted, [], None, False
-    if merged:
-        first = merged.row.number
-        raise InputError(
-            f"{path}, line {first}: a quote opens here and closes on line {first + len(merged.lines) - 1}, yet "
-            "these lines look like separate rows. Remove the quotes or, if it is one example, its line breaks"
-        )
-    return Table(
-        path=path,
-        format=f"{SEPARATORS.get(separator, repr(separator))}-separated text",
-        unit="line",
-        rows=rows,
-        separator=separator,
-        lines=lines,
-        spans={record.row.number: len(record.lines) for record in records if len(record.lines) > 1} if quoted else {},
-        notices=(f"stray quotes were kept as text, first on line {strays[0]}",) if strays else (),
-    )
+        if rows and layout.labelled and not any(fitness[:2]):
+            _check_separator(table, lines, rows, fitness[2])
+        rows = _doubt_quotes(table, lines, rows, separator) if layout.quote is None else rows
+        if layout.quote is None and _misfits(rows) and _misfits(list(_rows(lines, separator, "'"))) < _misfits(rows):
+            remedy = 'The texts seem to be in single quotes: give --quote "\'"'
+    arrange(table, rows, remedy)
 
 
-def _records(lines: list[str], separator: str) -> Iterator[_Record]:
-    start = 0
+def _rows(lines: list[str], separator: str, quote: str) -> Iterator[Row]:
+    start = failed_at = 0
     while start < len(lines):
-        following = (lines[position] + "\n" for position in range(start, len(lines)))
-        reader = csv.reader(following, delimiter=separator, strict=True, skipinitialspace=True)
-        try:
-            record = _Record(make_row(start + 1, next(reader)), lines[start : start + reader.line_num])
-        except csv.Error:
-            record = _split_leniently(start + 1, lines[start], separator)
-        if record.row.filled:
-            yield record
-        start += len(record.lines)
+        # A quote that opens before the last failure would run into it again, so no line is scanned more than twice.
+        following = (lines[at] + "\n" for at in range(start, start + 1 if start < failed_at else len(lines)))
+        cells, span, has_stray_quote = lines[start].split(separator), 1, False
+        if quote and quote != separator and quote in lines[start]:
+            reader = csv.reader(following, delimiter=separator, quotechar=quote, strict=True, skipinitialspace=True)
+            try:
+                cells, span = next(reader), reader.line_num
+            except csv.Error:
+                failed_at = max(failed_at, start + reader.line_num - 1)
+                cells, has_stray_quote = _split_leniently(lines[start], separator, quote)
+        if (row := make_row(start + 1, cells, width=len(cells), span=span, has_stray_quote=has_stray_quote)).cells:
+            yield row
+        start += span
 
 
-def _split_leniently(number: int, line: str, separator: str) -> _Record:
-    """For a line that is not strict CSV. A quote that encloses no whole field is text, and never joins lines."""
-    mark = re.escape(separator)
-    fields = list(re.finditer(rf'(?: *"((?:\\"|""|[^"])*+)" *|([^{mark}]*)){mark}', line + separator))
-    cells = [field[2] if field[1] is None else re.sub(r'[\\"]"', '"', field[1]) for field in fields]
-    has_stray_quote = any((field[2] or "").lstrip().startswith('"') for field in fields)
-    return _Record(make_row(number, cells), [line], has_stray_quote)
+def _split_leniently(line: str, separator: str, quote: str) -> tuple[list[str], bool]:
+    """For a line that is not strict CSV. A quote that encloses no whole field is a stray: it stays, as text."""
+    end, mark = re.escape(separator), re.escape(quote)
+    fields = re.findall(rf"(?: *{mark}((?:[\\{mark}]{mark}|[^{mark}])*+){mark} *|([^{end}]*)){end}", line + separator)
+    cells = [bare or re.sub(rf"[\\{mark}]({mark})", r"\1", quoted) for quoted, bare in fields]
+    return cells, any(bare.lstrip().startswith(quote) for _, bare in fields)
 
 
-def _fitness(lines: list[str], separator: str) -> tuple[bool, bool, float]:
+def _best(lines: list[str], separators: str, quote: str) -> tuple[tuple[bool, bool, float], str]:
     """The right separator yields known names, a column of classes and rows of one width, in that order of weight."""
-    rows = [record.row for record in islice(_records(lines, separator), _SAMPLED_ROWS)]
-    widths = Counter(len(row.cells) for row in rows if len(row.cells) > 1)
-    if not widths:
-        return False, False, 0
-    width, count = widths.most_common(1)[0]
-    share = count / len(rows)
-    has_names = any(sum(cell.lower() in column_heuristics.KNOWN_NAMES for cell in row.cells) > 1 for row in rows[:2])
-    columns = zip(*(row.cells for row in rows if len(row.cells) == width), strict=True)
-    return has_names, share > 0.5 and any(map(column_heuristics.holds_classes, columns)), share
+    fitness = {}
+    for separator in separators:
+        rows = list(islice(_rows(lines, separator, quote), _SAMPLED_ROWS))
+        width = commonest(row.width for row in rows if row.width > 1)
+        share = len(regular := [row for row in rows if row.width == width]) / max(len(rows), 1)
+        has_names = any(sum(cell.lower() in heuristics.KNOWN_NAMES for cell in row.filled) > 1 for row in rows[:20])
+        columns = ([row.cells.get(position, "") for row in regular] for position in range(width))
+        fitness[separator] = has_names, share > 0.5 and any(map(heuristics.holds_classes, columns)), share
+    return max(fitness.values()), max(fitness, key=fitness.__getitem__)
 
 
 def _misfits(rows: list[Row]) -> int:
-    return len(rows) - max(Counter(len(row.cells) for row in rows).values(), default=0)
+    return len(rows) - max(Counter(row.width for row in rows).values(), default=0)
 
 
-def _mostly_quoted(records: list[_Record], strays: int) -> bool:
-    """Whether so many rows are well quoted that the stray quotes are slips in a quoted file."""
-    quoted = sum(
-        not record.has_stray_quote and any(cell.startswith('"') for cell in record.lines[0].split("\t"))
-        for record in records
-    )
-    return quoted > max(strays, len(records) / 2)
+def _labels_then_texts(lines: list[str], layout: Layout) -> list[Row] | None:
+    """fastText's format, and files in which the first word of a line is its label."""
+    filled = {number: line.strip() for number, line in enumerate(lines, 1) if line.strip()}
+    words = [line.partition(" ")[0] for line in islice(filled.values(), _SAMPLED_ROWS)]
+    if sum(word.startswith("__label__") for word in words) > len(words) / 2:
+        mark = re.compile(r"__label__(\S+)\s*")
+        return [make_row(number, [mark.findall(line), mark.sub("", line)]) for number, line in filled.items()]
+    known = heuristics.USUAL_LABELS.union(layout.labels or ())
+    are_labels = sum(word in known or heuristics.is_number(word) for word in words) > 0.9 * len(words)
+    if layout.labelled and (layout.separator == " " or (are_labels and not layout.separator)):
+        return [make_row(number, line.split(" ", 1)) for number, line in filled.items()]
+    return None
 
 
-def _merged_records(records: list[_Record], separator: str) -> Iterator[_Record]:
+def _single_column(lines: list[str], rows: list[Row], separator: str, layout: Layout, is_txt: bool) -> list[Row] | None:
+    """A list of texts. Its commas belong to the text, whatever they made of the rows."""
+    header = header_of_texts(rows, layout)
+    if (header and header.width > 1) or layout.separator or layout.asked.keys() - {"text", "label"}:
+        return None
+    if is_txt and not (separator == "\t" and all(len(row.cells) > 1 for row in rows)):
+        return [row for number, line in enumerate(lines, 1) if (row := make_row(number, [line])).cells]
+    if not header and commonest(len(row.cells) for row in rows) > 1:
+        return None
+    texts = (row.filled if row.extent == 1 else ["\n".join(row.among(lines))] for row in rows)
+    return [make_row(row.number, text, span=row.span) for row, text in zip(rows, texts, strict=True)]
+
+
+def _check_separator(table: Table, lines: list[str], rows: list[Row], regular_share: float) -> None:
+    fitness, rare = _best(lines, _RARE_SEPARATORS, '"')
+    if any(fitness[:2]) and fitness[2] >= max(0.9, regular_share) and not table.layout.separator:
+        raise InputError(f"{table.origin} seems to have {rare!r} between its columns: give --separator {rare!r}")
+    if regular_share < 0.5 and commonest(row.width for row in rows) == 1:
+        raise InputError(
+            f"{table.origin}, line {rows[0].number}: only one column, where a text and a label belong. Give "
+            "--separator what stands between them (' ' after a leading label), or --objective next-token for no labels"
+        )
+
+
+def _doubt_quotes(table: Table, lines: list[str], rows: list[Row], separator: str) -> list[Row]:
+    strays, merged = [row.number for row in rows if row.has_stray_quote], list(_merged_rows(lines, rows, separator))
+    if separator == "\t" and (strays or merged):
+        # Tab-separated files are often written with no quoting at all. In a quoted one, strays are a few slips.
+        unquoted = list(_rows(lines, separator, ""))
+        quoted = sum(not row.has_stray_quote and '\t"' in "\t" + lines[row.number - 1] for row in rows)
+        if _misfits(unquoted) <= _misfits(rows) and (merged or quoted <= max(len(strays), len(rows) / 2)):
+            return unquoted
+    remedy = """Give --quote none if quotes are text in this file, or --quote '"' if those lines are one text"""
+    table.blame(merged, f"a quote opens here and encloses lines that look like separate rows. {remedy}")
+    table.notices += [f"stray quotes were kept as text, first on line {number}" for number in strays[:1]]
+    return rows
+
+
+def _merged_rows(lines: list[str], rows: list[Row], separator: str) -> Iterator[int]:
     """Two stray quotes can enclose whole rows and still be valid CSV. Such lines each have a row's width and label."""
-    spanning = [record for record in records if len(record.lines) > 1]
-    if not spanning:
-        return
-    seen = defaultdict(set)
-    for record in records:
-        for position, cell in enumerate(record.row.cells):
-            if cell and column_heuristics.is_short(cell):
-                seen[position].add(_kind(cell))
-    width = Counter(len(record.row.cells) for record in records).most_common(1)[0][0]
-    for record in spanning:
-        whole = [cells for line in record.lines if len(cells := line.split(separator)) == width]
-        for position, column in enumerate(zip(*whole, strict=True)):
-            if sum(_kind(cell) in seen[position] for cell in column) > max(1, len(whole) / 2):
-                yield record
-                break
+    spanning, width = [row for row in rows if row.span > 1], commonest(row.width for row in rows)
+    seen = {
+        (at, _kind(cell)) for row in rows if spanning for at, cell in row.cells.items() if heuristics.is_short(cell)
+    }
+    for row in spanning:
+        whole = [cells for line in row.among(lines) if len(cells := line.split(separator)) == width]
+        familiar = Counter(at for cells in whole for at, cell in enumerate(cells) if (at, _kind(cell)) in seen)
+        if max(familiar.values(), default=0) > max(1, len(whole) / 2):
+            yield row.number
 
 
 def _kind(cell: str) -> str:
     """Any number stands for all, as a class's or a row's number may occur only between the quotes."""
-    return re.sub(r"^\d+$", "0", column_heuristics.label_key(cell))
+    return re.sub(r"^\d+$", "0", heuristics.label_key(cell))

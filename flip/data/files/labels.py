@@ -1,142 +1,142 @@
-"""Turns a column into classes. Their names become public, so nothing that could be text or an identifier passes."""
+"""Turns a column into labels. Class names become public, so nothing that could be text or an identifier passes."""
 
-import math
 import re
 from collections import Counter
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
 from typing import Any
 
-from flip.data.files import column_heuristics
-from flip.data.files.table import Row, Table
+from flip.data.files import heuristics
+from flip.data.files.contents import BROKEN, IS_BROKEN
+from flip.data.files.heuristics import is_number, label_spelling
+from flip.data.files.table import Several, Table, listed
 from flip.errors import InputError
 
-_LONGEST_NAME = 100
-_SPREADSHEET_ERROR = re.compile(r"#(n/a|name\?|(value|ref|div/0|num|null)!)")
-_IF_MEANT = "or list the classes with --labels"
+MAX_LABEL_CHARACTERS = 200
+MAX_CLASSES = 10_000
 
 
-@dataclass(frozen=True)
-class Classes:
-    names: tuple[str, ...]
-    of_rows: list[Any] = field(repr=False)
-    notices: tuple[str, ...]
-
-
-def read_classes(table: Table, position: int, declared: tuple[str, ...] | None) -> Classes:
-    spellings = [column_heuristics.label_spelling(cell) for cell in table.column(position)]
-    keys = [spelling.casefold() for spelling in spellings]
-    if empty := [row.number for row, key in zip(table.rows, keys, strict=True) if not key]:
-        raise InputError(
-            f"{table.path}, {table.places(empty)}: no label in column {table.describe(position)}. "
-            "Fill it in or remove the row"
-        )
-    notices = []
-    if declared:
-        names = declared_names(declared)
-    else:
-        _check_classes(table, position, keys)
-        names = sorted_names(spellings)
-        notices += _doubts(table, keys)
-    numbers = {name.casefold(): number for number, name in enumerate(names)}
-    if unknown := [row.number for row, key in zip(table.rows, keys, strict=True) if key not in numbers]:
-        # The value is not quoted: in a shifted row it could be an example's text.
-        raise InputError(
-            f"{table.path}, {table.places(unknown)}: the label in column {table.describe(position)} is not one of "
-            f"{', '.join(names)}. Mend the row, or list every class with --labels"
-        )
-    if len(set(spellings)) > len(set(keys)):
-        notices.append("labels that differ only in case were read as one class")
-    return Classes(names, [numbers[key] for key in keys], tuple(notices))
-
-
-def declared_names(declared: tuple[str, ...]) -> tuple[str, ...]:
-    names = tuple(map(column_heuristics.label_spelling, declared))
+def declared_names(declared: Sequence[str]) -> tuple[str, ...]:
+    names = tuple(map(label_spelling, declared))
+    if len(names) > MAX_CLASSES:
+        raise InputError(f"there are {len(names):,} labels: flip takes at most {MAX_CLASSES:,} classes")
+    for number, name in enumerate(names, 1):
+        if problem := _unfit(name):
+            raise InputError(f"of the labels, number {number} {problem}")
     if not all(names) or len({name.casefold() for name in names}) < len(names):
         raise InputError(f"labels is {','.join(declared)!r}: name each class once, with commas between")
     return names
 
 
-def sorted_names(spellings: list[str]) -> tuple[str, ...]:
+def sorted_names(spellings: Sequence[str]) -> tuple[str, ...]:
     """Each class in its commonest spelling. Sorted, so that the order of the rows leaves no trace."""
     counts = Counter(spellings)
     names = {spelling.casefold(): spelling for spelling in sorted(counts, key=lambda each: (counts[each], each))}
-    if all(re.fullmatch(r"-?\d+", key) for key in names):
+    if all(re.fullmatch(r"-?\d{1,200}", key) for key in names):
         return tuple(sorted(names, key=lambda key: (int(key), key)))
     return tuple(names[key] for key in sorted(names))
 
 
-def _check_classes(table: Table, position: int, keys: list[str]) -> None:
-    counts = Counter(keys)
-    if len(counts) > max(len(keys) / 2, column_heuristics.FEW_CLASSES):
+def read_scores(table: Table, position: int) -> list[float]:
+    """Settles the table."""
+    low, high = table.layout.score_range or (-3e38, 3e38)  # what 32 bits hold
+    has_decimal_commas = any(re.search(r",(?!\d{3}\b)|\b0,", cell) for cell in table.column(position))
+
+    def problem(cell: str) -> str | None:
+        if not is_number(number := label_spelling(cell)):
+            return "is not a number" if number else "is missing"
+        if "," in number and not has_decimal_commas:
+            return "has a comma that could mark decimals or thousands. Write it with a point, or with neither"
+        return None if low <= float(number.replace(",", ".")) <= high else f"is not from {low:g} to {high:g}"
+
+    table.check(position, "score", problem)
+    table.settle()
+    return [float(label_spelling(cell).replace(",", ".")) for cell in table.column(position)]
+
+
+def read_classes(table: Table, position: int) -> tuple[list[Any], tuple[str, ...]]:
+    """Settles the table, and gives each row's class, or its tuple of classes, and the classes' names."""
+    typed = {heuristics.label_key(name): name for name in table.class_names.get(position, ()) if name}
+    declared = declared_names(table.layout.labels or list(typed.values()))
+    several = table.layout.objective == "multi-label"
+    whole = [name for name in declared if heuristics.split_labels(name) != [name]]
+    spellings, keys = {}, {}
+    for cell in set(table.column(position)):
+        parts = cell.items if isinstance(cell, Several) else heuristics.split_labels(cell, whole) if several else [cell]
+        spellings[cell] = list(filter(None, map(label_spelling, parts)))
+        keys[cell] = sorted(set(map(str.casefold, spellings[cell])))
+    counts = Counter(key for cell in table.column(position) for key in keys[cell])
+    undeclared = f"is not one of {listed(declared)}. List every class with --labels"
+    problems = dict.fromkeys(counts.keys() - set(map(str.casefold, declared)), undeclared)
+    problems = problems if declared else _unlikely(table, position, counts)
+
+    def problem(cell: str) -> str | None:
+        if len(keys[cell]) != 1 and not several:
+            return "is a list of several labels. Give --objective multi-label" if keys[cell] else "is missing"
+        return next(filter(None, (_unfit(key) or problems.get(key) for key in keys[cell])), None)
+
+    table.check(position, "label", {cell: problem(cell) for cell in keys}.get)
+    table.settle()
+    cells = table.column(position)
+    names = declared or sorted_names([spelling for cell in cells for spelling in spellings[cell]])
+    if len({spelling for cell in cells for spelling in spellings[cell]}) > len(counts):
+        table.notices.append("labels that differ only in case were read as one class")
+    if not declared:
+        table.notices += _doubts(table, [keys[cell] for cell in cells])
+    numbers = {name.casefold(): number for number, name in enumerate(names)}
+    sets = {cell: tuple(sorted(numbers[key] for key in keys[cell])) for cell in set(cells)}
+    return [sets[cell] if several else sets[cell][0] for cell in cells], names
+
+
+def _unfit(name: str) -> str | None:
+    """Why a run could not store or show this name."""
+    if len(name) > MAX_LABEL_CHARACTERS or re.search(r"[\x00-\x1f\x7f-\x9f]", name):
+        return f"has over {MAX_LABEL_CHARACTERS} characters, or a control character"
+    return IS_BROKEN if BROKEN.search(name) else None
+
+
+def _unlikely(table: Table, position: int, counts: Counter[str]) -> dict[str, str]:
+    """The labels that were probably not meant as classes, and why."""
+    if len(counts) > min(max(counts.total() / 2, heuristics.FEW_CLASSES), MAX_CLASSES):
         raise InputError(
-            f"{table.path}: column {table.describe(position)} has {len(counts)} different values in {len(keys)} rows, "
-            f"like text, scores or identifiers. Give --label-column the column of classes, {_IF_MEANT}"
+            f"{table.origin}: column {table.describe(position)} has {len(counts):,} different values in "
+            f"{len(table.numbers):,} rows, like text, scores or identifiers. Give --label-column the classes, "
+            f"or --objective score or multi-label, or list the classes, at most {MAX_CLASSES:,}, with --labels"
         )
-    numeric = column_heuristics.holds_numbers(keys)
-    first_rows = dict(zip(reversed(keys), reversed(table.rows), strict=True))
+    numeric, is_long, problems = heuristics.holds_numbers(list(counts.elements())), counts.total() > 10, {}
+    last_row = [table.column(at)[-1] for at in table.positions if not table.columnar]
+    has_totals = heuristics.name_key(next(filter(None, last_row), "")) in ("total", "grand total", "sum")
     for key, count in counts.items():
-        row = first_rows[key]
-        if _SPREADSHEET_ERROR.fullmatch(key):
-            cause = "is a spreadsheet's error value"
+        if re.fullmatch(r"#(n/a|name\?|(value|ref|div/0|num|null)!)", key):
+            problem = "is a spreadsheet's error value"
         elif (bare := key.strip(".\"'")) != key and bare in counts:
-            cause = "differs from another only in its quotes or a full stop"
-        elif (
-            len(key) > _LONGEST_NAME
-            or (count == 1 and not column_heuristics.is_short(key))
-            or re.search(r"\w@\w+\.\w", key)
-        ):
-            cause = "reads like text or an identifier, and labels become public"
-        elif column_heuristics.is_number(key) and not re.fullmatch(r"-?\d+", key):
-            cause = "is a fraction, and only classes can be learnt from a file"
-        elif (
-            count == 1
-            and row is table.rows[-1]
-            and column_heuristics.name_key(row.filled[0]) in ("total", "grand total", "sum")
-        ):
-            cause = "is in what looks like a row of totals"
-        elif (
-            count == 1
-            and len(keys) > 10
-            and numeric != column_heuristics.is_number(key)
-            and key not in column_heuristics.MISSING_WORDS
-        ):
-            cause = "is a word among numbers" if numeric else "is a number among words"
+            problem = "differs from another only in its quotes or a full stop"
+        elif len(key) > 100 or (count == 1 and not heuristics.is_short(key)) or re.search(r"\w@\w+\.\w", key):
+            problem = "reads like text or an identifier, and labels become public"
+        elif re.fullmatch(r"\d+,\d+", key):
+            problem = "holds several labels (give --objective multi-label) or a decimal comma (--objective score)"
+        elif is_number(key) and not re.fullmatch(r"-?\d+", key):
+            problem = "is a fraction. To learn scores, give --objective score"
+        elif count == 1 and has_totals and key == heuristics.label_key(table.column(position)[-1]):
+            problem = "is in what looks like a row of totals"
+        elif count == 1 and is_long and numeric != is_number(key) and key not in heuristics.MISSING_WORDS:
+            problem = "is a word among numbers" if numeric else "is a number among words"
         else:
             continue
-        raise table.error(
-            row.number, f"the label in column {table.describe(position)} {cause}. Mend or remove the row, {_IF_MEANT}"
-        )
+        problems[key] = f"{problem}. If it is a class, list the classes with --labels"
+    return problems
 
 
-def _doubts(table: Table, keys: list[str]) -> list[str]:
-    counts = Counter(keys)
-    doubts = [
-        f"the label {key!r} is read as a class. If it marks missing labels, remove those rows"
-        for key in sorted(column_heuristics.MISSING_WORDS & set(counts))
-    ]
-    if alone := [row.number for row, key in zip(table.rows, keys, strict=True) if counts[key] == 1]:
-        doubts.append(
-            f"no other row has the label of {table.places(alone)}. Check for a slip, as label names become public"
-        )
+def _doubts(table: Table, rows: list[list[str]]) -> list[str]:
+    counts = Counter(key for row in rows for key in row)
+    unlabelled = "but often marks unlabelled rows. If so, list the real classes with --labels and give --bad-rows skip"
+    marks = counts.keys() & (heuristics.MISSING_WORDS | ({"-1"} if "0" in counts else set()))
+    doubts = [f"the label {key!r} is read as a class, {unlabelled}" for key in sorted(marks)]
+    alone = {key for key, count in counts.items() if count == 1}
+    joined = {key for key in counts if any(part != key and part in counts for part in heuristics.split_labels(key))}
+    for doubted, doubt in (
+        (alone, "is in no other row. Check for a slip, as label names become public"),
+        (joined, "seems to join several, but is read as one class. To learn them apart, give --objective multi-label"),
+    ):
+        numbers = [number for number, row in zip(table.numbers, rows, strict=True) if doubted.intersection(row)]
+        doubts += [f"the label of {table.places(numbers)} {doubt}"] if numbers else []
     return doubts
-
-
-def read_label_sets(table: Table, position: int, declared: tuple[str, ...] | None) -> Classes:
-    marks = "\x1f" if position in table.lists else "[,|;#]"
-    cells = [re.split(marks, cell) for cell in table.column(position)]
-    sets = [list(filter(None, map(column_heuristics.label_spelling, cell))) for cell in cells]
-    rows = [
-        Row(row.number, [label] * (position + 1)) for row, own in zip(table.rows, sets, strict=True) for label in own
-    ]
-    classes = read_classes(replace(table, rows=rows), position, declared)
-    numbers = iter(classes.of_rows)
-    return replace(classes, of_rows=[tuple(sorted({next(numbers) for _ in own})) for own in sets])
-
-
-def read_scores(table: Table, position: int, bounds: tuple[float, float] | None) -> Classes:
-    cells = table.column(position)
-    scores = [float(cell.replace(",", ".")) if column_heuristics.is_number(cell) else math.nan for cell in cells]
-    low, high = bounds or (-3e38, 3e38)
-    if bad := [row.number for row, score in zip(table.rows, scores, strict=True) if not low <= score <= high]:
-        raise InputError(f"{table.path}, {table.places(bad)}: the score is not a number from {low:g} to {high:g}")
-    return Classes((), scores, ())

@@ -1,143 +1,156 @@
-"""Reads one file of labelled examples, whatever its format."""
+"""Reads one source of examples, whatever its format."""
 
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from flip.data.files import column_heuristics
+from flip.data.files import contents, heuristics
+from flip.data.files.columnar import read_object, read_parquet
 from flip.data.files.columns import find_columns
-from flip.data.files.decoding import WINDOWS, decode
 from flip.data.files.delimited import read_delimited
-from flip.data.files.header import separate_header
-from flip.data.files.labels import Classes, read_classes, read_label_sets, read_scores, sorted_names
-from flip.data.files.limits import MAX_TEXT_CHARACTERS, read_bounded
-from flip.data.files.records import read_json, read_object, read_parquet
-from flip.data.files.table import Layout, Source, Table, make_row
+from flip.data.files.labels import read_classes, read_scores, sorted_names
+from flip.data.files.records import read_json
+from flip.data.files.table import Layout, Several, Source, Table, as_text, listed, source_name
 from flip.data.files.workbook import read_workbook
 from flip.errors import InputError
 
-_UNREADABLE = {
-    b"\xd0\xcf\x11\xe0": "is an old xls workbook, or has a password: save it as xlsx with none",
-    b"\x1f\x8b": "is compressed: unpack it first",
-    b"%PDF-": "is a PDF: export the table as CSV or xlsx",
-}
-_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
-_HALF_CHARACTER = re.compile("[\ud800-\udfff]")
+MAX_TEXT_CHARACTERS = 1_000_000
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Reading:
     format: str
-    texts: tuple[list[str], ...] = field(repr=False)  # one column, or two for pairs
-    labels: list[Any] = field(repr=False)  # class numbers, tuples of them or scores; all 0 for next-token
+    texts: tuple[list[str], ...]  # one column, or two for pairs
+    labels: list[Any]  # class numbers, tuples of them or scores; all 0 for next-token
     label_names: tuple[str, ...]
-    clients: list[int] = field(repr=False)  # each row's, from 0, if a column names them
-    client_names: tuple[str, ...] = field(repr=False)
-    persons: list[int] = field(repr=False)  # likewise
-    person_names: tuple[str, ...] = field(repr=False)  # normalised, so that they can be compared between files
-    columns: dict[str, tuple[int, str | None]]  # for text, pair, label and client: the number from 1, and the name
+    clients: list[int]  # each row's, from 0, if a column names them
+    client_names: tuple[str, ...]
+    persons: list[int]  # likewise
+    person_names: tuple[str, ...]  # normalised, so that they can be compared between files
+    columns: dict[str, tuple[int, str | None]]  # for each role in use: the number from 1, and the name
     repeats: int  # rows whose text an earlier row has too
     notices: tuple[str, ...]  # for the terminal only, like repeats: both are computed from private rows
+    table: Table = field(compare=False)  # the same rows, with all their columns
 
 
 def read_file(source: Source, layout: Layout) -> Reading:
-    table = read_table(source) if isinstance(source, Path) else read_object(source)
-    path = table.path
-    if layout.objective == "next-token" and path.suffix.lower() == ".txt" and not layout.person_column:
-        lines = [make_row(number, [line]) for number, line in enumerate(table.lines, 1) if line.strip()]
-        table = replace(table, rows=lines, names=("text",), notices=())
-    if table.rows and not table.names:
-        table = separate_header(table, layout)
-    if not table.rows:
-        raise InputError(f"{path} has no examples: it needs rows with a text and a label")
-    columns = find_columns(table, layout)
-    texts = tuple(map(table.column, columns.texts))
-    for position in columns.texts:
-        check_texts(table, position)
-    if columns.label is None:
-        classes = Classes((), [0] * len(table.rows), ())
-    elif layout.objective == "score":
-        classes = read_scores(table, columns.label, layout.score_range)
-    else:
-        read = read_label_sets if layout.objective == "multi-label" else read_classes
-        classes = read(table, columns.label, layout.labels or table.class_names.get(columns.label))
+    table = Table(str(source) if isinstance(source, Path) else source_name(source), layout)
+    try:
+        _parse(table, source)
+        return read_examples(table)
+    except OSError as error:
+        raise InputError(f"cannot read {error.filename or table.origin}: {error.strerror}") from None
+    except (MemoryError, RecursionError) as error:
+        cause = "does not fit in memory" if isinstance(error, MemoryError) else "has values nested too deeply"
+        raise InputError(f"{table.origin} {cause}: remove unused columns, or take a sample of its rows") from None
 
-    notices = [*table.notices, *columns.notices, *classes.notices]
-    if repeats := len(table.rows) - len(set(zip(*texts, strict=True))):
-        notices.append(
-            f"{repeats} of {len(table.rows)} rows repeat an earlier text. They are kept, and each copy weakens "
-            "the guarantee for that text"
-        )
-    roles = dict(zip(("text", "pair"), columns.texts, strict=False))
-    roles |= {role: at for role, at in (("label", columns.label), ("person", columns.person)) if at is not None}
-    persons, person_names = ([], ()) if columns.person is None else _read_groups(table, columns.person, "person")
-    clients: list[int] = []
-    client_names: tuple[str, ...] = ()
-    if columns.client is not None:
-        roles["client"] = columns.client
-        clients, client_names = _read_groups(table, columns.client, "client")
-        shown = ", ".join(f"{number} is {name!r}" for number, name in enumerate(client_names[:20], 1))
-        notices.append(f"of its {len(client_names)} clients, {shown}")
+
+def read_examples(table: Table) -> Reading:
+    columns = _checked_columns(table)
+    labels: list[Any]
+    if table.layout.objective in ("classes", "multi-label"):
+        labels, label_names = read_classes(table, columns["label"])
+    elif table.layout.objective == "score":
+        labels, label_names = read_scores(table, columns["label"]), ()
+    else:
+        table.settle()
+        labels, label_names = [0] * len(table.numbers), ()
+    cells = {role: table.column(position) for role, position in columns.items()}
+    texts, notices = tuple(cells[role] for role in ("text", "pair") if role in cells), list(table.notices)
+    if repeats := len(labels) - len(set(zip(*texts, strict=True))):
+        kept = "They are kept, and each copy weakens the guarantee for that text"
+        notices.append(f"{repeats} of {len(labels)} rows repeat an earlier text. {kept}")
+    clients, client_names = _groups(list(map(heuristics.label_spelling, cells.get("client", ()))))
+    if shown := [f"{number} is {name!r}" for number, name in enumerate(client_names, 1)]:
+        notices.append(f"of its {len(shown)} clients, {listed(shown)}")
+    # Merging two persons is safe and splitting one is not, so ' Ab' is 'ab', and 007 and 7.0 are 7.
+    identifiers = map(heuristics.label_key, cells.get("person", ()))
+    persons, person_names = _groups([re.sub(r"^0*(\d+)(\.0*)?$", r"\1", each) for each in identifiers])
     return Reading(
         format=table.format,
         texts=texts,
-        labels=classes.of_rows,
-        label_names=classes.names,
+        labels=labels,
+        label_names=label_names,
         clients=clients,
         client_names=client_names,
         persons=persons,
-        person_names=tuple(name.casefold() for name in person_names),
-        columns={role: (at + 1, table.names[at] or None if table.names else None) for role, at in roles.items()},
+        person_names=person_names,
+        columns={role: (at + 1, table.name(at) or None) for role, at in columns.items()},
         repeats=repeats,
         notices=tuple(notices),
+        table=table,
     )
 
 
-def _read_groups(table: Table, position: int, role: str) -> tuple[list[int], tuple[str, ...]]:
-    """Names that differ only in case or spaces are one client, as labels are one class."""
-    spellings = [column_heuristics.label_spelling(cell) for cell in table.column(position)]
-    if empty := [row.number for row, spelling in zip(table.rows, spellings, strict=True) if not spelling]:
-        raise InputError(
-            f"{table.path}, {table.places(empty)}: no {role} in column {table.describe(position)}. "
-            "Fill it in or remove the row"
-        )
+def _parse(table: Table, source: Source) -> None:
+    """The first bytes say more than the name does: Excel calls its tab-separated UTF-16 .txt, and others .xls."""
+    if not isinstance(source, Path):
+        return read_object(table, source)
+    if source.is_dir():
+        return _read_folder(table, source)
+    content, suffix = contents.read_bounded(source), Path(source.name.lower().removesuffix(".gz")).suffix
+    if content.startswith((b"\xd0\xcf\x11\xe0", b"%PDF-")):
+        raise InputError(f"{source} is a PDF or an old xls workbook, or has a password: save it as xlsx with none")
+    if content.startswith(b"PK\x03\x04"):
+        return read_workbook(table, content)
+    if suffix == ".parquet" or (content.startswith(b"PAR1") and content.endswith(b"PAR1")):
+        return read_parquet(table, content)
+    text, encoding = contents.decode(table, content)
+    if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:', text):
+        read_json(table, text)
+    else:
+        read_delimited(table, text, is_txt=suffix == ".txt")
+    table.format += f", {encoding}"
+    return None
+
+
+def _read_folder(table: Table, folder: Path) -> None:
+    """A folder for each class, with a file for each text. Texts that need no labels may lie in the folder itself."""
+    every = sorted([*folder.glob("[!.]*/[!.]*"), *(() if table.layout.labelled else folder.glob("[!.]*.txt"))])
+    files = [file for file in every if file.is_file() and file.suffix.lower() in (".txt", ".md", "")]
+    if not files:
+        raise InputError(f"{folder} is a folder: give a file in it, or a folder of .txt files for each class")
+    if others := len(every) - len(files):
+        table.notices.append(f"skipped {others} entries that are not .txt or .md files")
+    contents.check_size(folder, sum(file.stat().st_size for file in files))
+    texts = [as_text(contents.decode(table, contents.read_bounded(file))[0]) for file in files]
+    names = [str(file.relative_to(folder)) for file in files]
+    table.format, table.unit, table.numbers = "a folder with a file for each text", "file", names
+    table.header = ["text", "label", "file"]
+    table.column = [texts, [as_text(file.parent.name) for file in files], names].__getitem__
+
+
+def _checked_columns(table: Table) -> dict[str, int]:
+    """The columns by role. The rows that are bad in any but the labels' are blamed."""
+    if not table.numbers:
+        table.settle()  # refuses, and says why there are none
+    try:
+        columns = find_columns(table)
+    except InputError:
+        table.settle()  # rows that could not be parsed are the likelier cause
+        raise
+    blank = list(range(len(table.numbers)))
+    for position in (*columns.values(), *table.plain):  # an unused column is read only while some row may be blank
+        blank = [index for index in blank if not table.column(position)[index]]
+    table.blank.update(table.numbers[index] for index in blank)
+    for role, position in columns.items():
+        contents.check_size(table.origin, sum(map(len, table.column(position))), " unpacked")
+        if role != "label":
+            table.check(position, role, _problem)
+    return columns
+
+
+def _problem(cell: str) -> str | None:
+    if isinstance(cell, Several) or not cell.strip("\u200b "):
+        return "is a list, where one value belongs" if cell.strip("\u200b ") else "is missing"
+    if len(cell) > MAX_TEXT_CHARACTERS:
+        return f"has over {MAX_TEXT_CHARACTERS:,} characters"
+    return contents.IS_BROKEN if contents.BROKEN.search(cell) else None
+
+
+def _groups(spellings: list[str]) -> tuple[list[int], tuple[str, ...]]:
+    """Names that differ only in case are one, as labels are one class."""
     names = sorted_names(spellings)
     numbers = {name.casefold(): number for number, name in enumerate(names)}
     return [numbers[spelling.casefold()] for spelling in spellings], names
-
-
-def read_table(path: Path) -> Table:
-    """The first bytes say more than the name does: Excel calls its tab-separated UTF-16 .txt, and others .xls."""
-    try:
-        content = read_bounded(path)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}. Give the path of a data file") from None
-    suffix = path.suffix.lower()
-    if content.startswith(b"PK\x03\x04"):
-        return read_workbook(path, content)
-    if suffix == ".parquet" or (content.startswith(b"PAR1") and content.endswith(b"PAR1")):
-        return read_parquet(path, content)
-    for start, problem in _UNREADABLE.items():
-        if content.startswith(start):
-            raise InputError(f"{path} {problem}")
-
-    text, encoding = decode(path, content)
-    is_json = suffix in (".json", ".jsonl", ".ndjson") or _JSON_START.match(text)
-    table = read_json(path, text) if is_json else read_delimited(path, text)
-    guessed = [f"not UTF-8, so read as {WINDOWS}. If that is wrong, save it as UTF-8"] if encoding == WINDOWS else []
-    return replace(table, format=f"{table.format}, {encoding}", notices=(*guessed, *table.notices))
-
-
-def check_texts(table: Table, position: int) -> None:
-    if empty := [row.number for row in table.rows if not row.cells[position]]:
-        raise InputError(
-            f"{table.path}, {table.places(empty)}: no text in column {table.describe(position)}. "
-            "Fill it in or remove the row"
-        )
-    for row in table.rows:
-        if len(row.cells[position]) > MAX_TEXT_CHARACTERS:
-            raise table.error(row.number, f"the text has over {MAX_TEXT_CHARACTERS:,} characters. Shorten it")
-        # JSON can spell one, and tokenizers fail on it.
-        if _HALF_CHARACTER.search(row.cells[position]):
-            raise table.error(row.number, "the text holds half a character, such as a cut emoji. Remove its \\u escape")

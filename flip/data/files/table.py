@@ -1,10 +1,12 @@
 """What every format is read into, and what the user has said about it."""
 
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from flip.errors import InputError
 
@@ -13,6 +15,7 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 Source: TypeAlias = "Path | DataFrame | Dataset"
+ROLES = ("text", "pair", "label", "client", "person")
 
 
 def source_name(source: Source) -> str:
@@ -37,70 +40,102 @@ class Layout:
     quote: str | None = None
     bad_rows: str = "refuse"
 
-
-class Row(NamedTuple):
-    number: int  # where the user finds it: the line on which it starts, or its row or record
-    cells: list[str]
+    @property
+    def labelled(self) -> bool:
+        return self.objective != "next-token"
 
     @property
-    def filled(self) -> list[str]:
-        return [cell for cell in self.cells if cell]
-
-    @property
-    def extent(self) -> int:
-        """The number of cells up to the last that holds something."""
-        return max((position for position, cell in enumerate(self.cells, 1) if cell), default=0)
+    def asked(self) -> dict[str, str]:
+        return {role: column for role in ROLES if (column := getattr(self, f"{role}_column")) is not None}
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(repr=False)
 class Table:
-    path: Path
-    format: str
-    unit: str  # what a row's number counts
-    rows: list[Row] = field(repr=False)
-    names: tuple[str, ...] = ()  # empty unless they are surely names, since messages quote them
-    separator: str | None = None
-    lines: list[str] = field(default_factory=list, repr=False)  # of a text file, as they stand
-    spans: dict[int, int] = field(default_factory=dict)  # rows that take several lines, and how many
-    lists: dict[int, int] = field(default_factory=dict)  # columns that hold lists, and the first row that does
-    empty_records: list[int] | None = None  # left out of `rows`; None where the file is lines or cells
-    class_names: dict[int, tuple[str, ...]] = field(default_factory=dict)  # of columns whose type lists them
-    notices: tuple[str, ...] = ()  # for the terminal only: they are computed from private rows
+    """The reader of a format fills this in. Later steps blame bad rows, and `settle` deals with them all at once."""
 
-    def column(self, position: int) -> list[str]:
-        return [row.cells[position] for row in self.rows]
+    origin: str  # the path, or the object's type
+    layout: Layout
+    format: str = ""
+    unit: str = "row"  # what a row's number counts
+    numbers: Sequence[Any] = ()  # where the user finds each row; in a folder, the file's name
+    header: Sequence[str] = ()  # a cell for each column
+    named: bool = True  # False if the header may be an example, which no message may quote
+    column: Callable[[int], list[str]] = lambda _: []  # reads one, by its position from 0
+    plain: Sequence[int] = ()  # the columns that have a single value in most rows; no other is searched by content
+    columnar: bool = False  # so that a column that is not in use need never be read
+    class_names: dict[int, Sequence[str]] = field(default_factory=dict)  # where a column's type lists them
+    blank: set[int] = field(default_factory=set)  # the numbers of empty rows
+    joined: Sequence[int] = ()  # and of rows that take several lines
+    faults: dict[Any, str] = field(default_factory=dict)  # why each bad row is bad
+    notices: list[str] = field(default_factory=list)  # for the terminal only: they are computed from private rows
+
+    def name(self, position: int) -> str:
+        return self.header[position] if self.named else ""
 
     def describe(self, position: int) -> str:
-        name = self.names[position] if self.names else ""
-        return f"{position + 1} ({name!r})" if name else str(position + 1)
+        return f"{position + 1} ({name!r})" if (name := self.name(position)) else str(position + 1)
 
-    def places(self, numbers: Sequence[int]) -> str:
-        shown = ", ".join(map(str, numbers[:5])) + (f" and {len(numbers) - 5} more" if len(numbers) > 5 else "")
-        return f"{self.unit}{'s' * (len(numbers) > 1)} {shown}"
+    @property
+    def positions(self) -> Sequence[int]:
+        """The columns worth showing. Stray cells, and keys that differ in each row, can make thousands more."""
+        return range(len(self.header)) if len(self.header) <= 1000 else self.plain
 
-    def error(self, number: int, problem: str) -> InputError:
-        return InputError(f"{self.path}, {self.unit} {number}: {problem}")
+    def places(self, numbers: Sequence[Any], most: int = 5) -> str:
+        return f"{self.unit}{'s' * (len(numbers) > 1)} {listed(numbers, most)}"
+
+    def blame(self, numbers: Iterable[Any], cause: str) -> None:
+        self.faults.update({number: cause for number in numbers if number not in self.faults})
+
+    def check(self, position: int, role: str, problem: Callable[[str], str | None]) -> None:
+        """Blames the rows whose cell has a problem. No value is quoted: in a shifted row it could be a private text."""
+        for number, cell in zip(self.numbers, self.column(position), strict=True):
+            if number not in self.blank and (found := problem(cell)):
+                self.blame([number], f"the {role} in column {self.describe(position)} {found}")
+
+    def settle(self) -> None:
+        """Refuses all the bad rows in one message or, if the user has said so, drops them with the blank ones."""
+        gone = self.blank | self.faults.keys()
+        column, kept = self.column, [index for index, number in enumerate(self.numbers) if number not in gone]
+        by_cause = defaultdict(list)
+        for number, cause in sorted(self.faults.items()):
+            by_cause[cause].append(number)
+        causes = [f"{self.places(numbers, 200)}: {cause}" for cause, numbers in by_cause.items()]
+        count = f"{len(self.faults):,} of {len(self.faults) + len(kept):,} rows"
+        if causes and (self.layout.bad_rows != "skip" or not kept):
+            summary = f"{count} cannot be read" + (". Mend them, or give --bad-rows skip" if kept else "")
+            raise InputError("".join(f"{self.origin}, {cause}\n" for cause in causes) + summary)
+        if not kept:
+            raise InputError(f"{self.origin} has no examples")
+        self.notices += [f"left out {what}" for what in (count, *causes) if causes]
+        self.numbers = [self.numbers[index] for index in kept]
+        self.column = cache(lambda position: list(map(column(position).__getitem__, kept)))
 
 
-def make_row(number: int, values: Iterable[object]) -> Row:
-    return Row(number, [_as_text(value) for value in values])
+class Several(str):
+    """A cell that holds a list."""
+
+    items: list[str]
 
 
-def _as_text(value: object) -> str:
+def as_text(value: object) -> str:
     """A value reads the same whether its format has types or not."""
     match value:
         case str():
             # Cased tokenizers would tell apart spaces and accents that look the same.
             plain = unicodedata.normalize("NFC", value).replace("\xa0", " ")
             return plain.replace("\r\n", "\n").lstrip("\ufeff").strip()
-        case list() | tuple():
-            return "\x1f".join(map(_as_text, value))
-        case None:
-            return ""
         case bool():
             return str(value).lower()
-        case float() if value != value:
-            return ""
-        case float() if value.is_integer():
-            return str(int(value))
-    return str(value)
+        case float() if value != value or value.is_integer():
+            return "" if value != value else str(int(value))
+        case bytes():
+            return as_text(value.decode(errors="surrogateescape"))
+        case Collection():
+            cell = Several(value if len(value) else "")
+            cell.items = list(map(as_text, value))
+            return cell
+    return "" if value is None else str(value)
+
+
+def listed(words: Sequence[object], most: int = 20) -> str:
+    return ", ".join(map(str, words[:most])) + (f" and {len(words) - most:,} more" if len(words) > most else "")

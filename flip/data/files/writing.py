@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from flip.data.files import column_heuristics
+from flip.data.files import heuristics
 from flip.errors import InputError
 from flip.storage import replacing
 
@@ -49,9 +49,7 @@ def _write_delimited(path: Path, rows: Sequence[Cells], separator: str) -> None:
 
 
 def _defused(text: str) -> str:
-    return (
-        f"'{text}" if text.lstrip(" ").startswith(_FORMULA_STARTS) and not column_heuristics.is_number(text) else text
-    )
+    return f"'{text}" if text.lstrip(" ").startswith(_FORMULA_STARTS) and not heuristics.is_number(text) else text
 
 
 def _write_workbook(path: Path, rows: Sequence[Cells]) -> None:
@@ -61,13 +59,8 @@ def _write_workbook(path: Path, rows: Sequence[Cells]) -> None:
     sheet = workbook.worksheets[0]
     for number, row in enumerate(rows, 1):
         for position, value in enumerate(row, 1):
-            if isinstance(value, str):
-                if len(value) > _LONGEST_CELL or _NOT_IN_XML.search(value):
-                    raise InputError(
-                        f"row {number} has a text that xlsx cannot hold, over {_LONGEST_CELL:,} characters or with a "
-                        "control code: write .csv or .jsonl"
-                    )
-                sheet.cell(number, position, value).data_type = "s"
-            else:
-                sheet.cell(number, position, value)
+            if isinstance(value, str) and (len(value) > _LONGEST_CELL or _NOT_IN_XML.search(value)):
+                cause = f"over {_LONGEST_CELL:,} characters or with a control code"
+                raise InputError(f"row {number} has a text that xlsx cannot hold, {cause}: write .csv or .jsonl")
+            sheet.cell(number, position, value).data_type = "s" if isinstance(value, str) else "n"
     workbook.save(path)

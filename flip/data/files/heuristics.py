@@ -2,15 +2,17 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 # In each list, an earlier group of names wins over a later one.
-LABEL_NAMES = [
-    {"label", "labels", "gold label"},
-    {"class", "target", "category", "sentiment", "polarity", "intent", "topic", "emotion", "is duplicate", "y"},
-    {"intents", "tags", "score", "rating"},
-]
+_LABEL = {"label", "labels", "gold label", "annotations result value choices"}  # the last is Label Studio's
+_CLASS = {"class", "target", "category", "sentiment", "polarity", "intent", "topic", "emotion", "is duplicate", "y"}
+LABEL_NAMES = {
+    "classes": [_LABEL, _CLASS],
+    "multi-label": [_LABEL, {"tags", "classes", "categories", "intents", "topics", "emotions"}, _CLASS],
+    "score": [{"score"}, _LABEL, {"rating", "stars", "similarity", "target", "y"}],
+}
 TEXT_NAMES = [
     {"text", "texts"},
     {"sentence", "review", "comment", "message", "content", "body", "tweet", "utterance", "document", "feedback"},
@@ -25,7 +27,8 @@ PAIR_NAMES = [
     ("1 string", "2 string"),
 ]
 IDENTIFIER_WORDS = {"id", "idx", "index", "unnamed", "user", "username", "author", "name", "email", "date"}
-KNOWN_NAMES = {"id", "idx", "index"}.union(*LABEL_NAMES, *TEXT_NAMES, *PAIR_NAMES)
+KNOWN_NAMES = {"id", "idx", "index"}.union(_LABEL, _CLASS, *TEXT_NAMES, *PAIR_NAMES)
+NUMBERED_LABEL_NAMES = {f"{name} {word}" for name in _LABEL | _CLASS for word in ("index", "idx", "id", "name")}
 MISSING_WORDS = {"none", "na", "n/a", "nan", "null"}
 USUAL_LABELS = {"positive", "negative", "neutral", "mixed", "yes", "no", "true", "false", "other", *MISSING_WORDS}
 
@@ -55,6 +58,14 @@ def label_key(label: str) -> str:
     return label_spelling(label).casefold()
 
 
+def split_labels(cell: str, whole: Sequence[str] = ()) -> list[str]:
+    """'a, b', 'a|b', 'a;b', 'a#b' and "['a', 'b']" each hold two labels. Those in `whole` are never split."""
+    if cell.startswith("[") and cell.endswith("]"):
+        return ["".join(groups) for groups in re.findall(r"""'([^']*)'|"([^"]*)"|([^\s,]+)""", cell[1:-1])]
+    kept = "".join(rf"{re.escape(name)}(?=\s*(?:[,|;#]|$))|" for name in sorted(whole, key=len, reverse=True))
+    return [part.strip() for part in re.findall(rf"(?i){kept}[^\s,|;#](?:[^,|;#]|#(?!\s*\w))*", cell)]
+
+
 def is_number(cell: str) -> bool:
     return _NUMBER.fullmatch(cell) is not None
 
@@ -64,20 +75,28 @@ def is_short(cell: str) -> bool:
     return len(cell) <= 50 and len(cell.split()) <= 4 and not cell.endswith((".", "!", "?", "。"))
 
 
+def mostly(values: Sequence[str], test: Callable[[str], bool]) -> bool:
+    sample = values[:: len(values) // 2000 + 1]
+    return sum(map(test, sample)) > len(sample) / 2
+
+
 def holds_numbers(values: Sequence[str]) -> bool:
-    return sum(map(is_number, values)) > len(values) / 2
+    return mostly(values, is_number)
 
 
 def holds_words(values: Sequence[str]) -> bool:
-    return sum(_WORDS.search(value[:200]) is not None for value in values) > len(values) / 2
+    return mostly(values, lambda value: _WORDS.search(value[:200]) is not None)
+
+
+def holds_free_text(values: Sequence[str]) -> bool:
+    return holds_words(values) and len(set(values)) > 1 and not holds_classes(values)
 
 
 def holds_classes(values: Sequence[str]) -> bool:
     """Two or more short values, which repeat."""
     filled = [value for value in values if value]
-    distinct = len({label_key(value) for value in filled})
     most = max(len(filled) / 2, min(len(filled) - 1, FEW_CLASSES), 2)
-    return 2 <= distinct <= most and sum(map(is_short, filled)) > len(values) / 2
+    return sum(map(is_short, filled)) > len(values) / 2 and 2 <= len(set(map(label_key, set(filled)))) <= most
 
 
 def counts_rows(values: Sequence[str]) -> bool:
