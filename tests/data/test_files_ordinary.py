@@ -106,6 +106,11 @@ def test_a_lone_carriage_return_is_text_or_a_line_end_as_the_rows_show(read):
     ]
 
 
+def test_carriage_returns_end_rows_whose_texts_have_line_breaks(read):
+    rows = [[text.replace(" ", ",\n"), label] for text, label in ROWS]
+    assert rows_of(read(delimited([HEADER, *rows], lineterminator="\r"))) == rows
+
+
 def test_the_separator_or_quote_that_would_work_is_named(read):
     with pytest.raises(InputError, match="give --separator '@'"):
         read(lines("well, {text}@{label}"))
@@ -199,6 +204,13 @@ def test_scores_are_numbers_within_their_range(read):
     assert (reading.labels, reading.label_names) == ([3.5, -1, 1.25, 9], ())
     with pytest.raises(InputError, match=r"line 2: .* decimals or thousands"):
         read('text,score\none,"1,250"\ntwo,900\n', objective="score")
+
+
+def test_scores_as_a_european_spreadsheet_saves_them(read):
+    content = "".join(f"parcel {row} came;{row},5\n" for row in range(8))
+    assert read(content, objective="score").labels == [row + 0.5 for row in range(8)]
+    with pytest.raises(InputError, match="line 9: looks like a row of totals"):
+        read(content + "Total;32\n", objective="score")
 
 
 def test_texts_alone_are_read_from_lines_or_a_column(read):

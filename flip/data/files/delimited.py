@@ -26,11 +26,13 @@ def read_delimited(table: Table, text: str, *, is_txt: bool) -> None:
     if declared := re.match(r'(?i)"?sep=([^"\r\n])"?[,;\t ]*(?![^\r\n])', text):
         separator, text = separator or declared[1], text[declared.end() :]
     lines = re.split(r"\r\n?|\n", text)  # splitlines() would also break at characters that texts hold, such as U+0085
-    fitness, separator = _best(lines, separator or "".join(_SEPARATORS), quote)
+    usual = "\t;|," if layout.objective == "score" else "\t,;|"  # the first wins a tie, and 3,5 may be one score
+    fitness, separator = _best(lines, separator or usual, quote, layout)
     rows = list(_rows(lines, separator, quote))
     if "\n" in text and re.search(r"\r(?!\r*\n)", text):  # where lines end otherwise, it may be part of a text
         other_rows = list(_rows(other_lines := re.split(r"\r?\n", text), separator, quote))
-        lines, rows = min((lines, rows), (other_lines, other_rows), key=lambda each: _misfits(each[1]))
+        if 0 < len(rows) - len(other_rows) <= _misfits(rows) - _misfits(other_rows):  # only misfits were joined
+            lines, rows = other_lines, other_rows
 
     table.format, table.unit = f"{_SEPARATORS.get(separator, repr(separator))}-separated text", "line"
     remedy = f"Put quotes around a text that holds {separator!r} or a line break, or check --separator and --quote"
@@ -73,16 +75,16 @@ def _split_leniently(line: str, separator: str, quote: str) -> tuple[list[str], 
     return cells, any(bare.lstrip().startswith(quote) for _, bare in fields)
 
 
-def _best(lines: list[str], separators: str, quote: str) -> tuple[tuple[bool, bool, float], str]:
-    """The right separator yields known names, a column of classes and rows of one width, in that order of weight."""
-    fitness = {}
+def _best(lines: list[str], separators: str, quote: str, layout: Layout) -> tuple[tuple[bool, bool, float], str]:
+    """The right separator yields known names, a column of labels and rows of one width, in that order of weight."""
+    fitness, holds_labels = {}, heuristics.holds_numbers if layout.objective == "score" else heuristics.holds_classes
     for separator in separators:
         rows = list(islice(_rows(lines, separator, quote), _SAMPLED_ROWS))
         width = commonest(row.width for row in rows if row.width > 1)
         share = len(regular := [row for row in rows if row.width == width]) / max(len(rows), 1)
         has_names = any(sum(cell.lower() in heuristics.KNOWN_NAMES for cell in row.filled) > 1 for row in rows[:20])
         columns = ([row.cells.get(position, "") for row in regular] for position in range(width))
-        fitness[separator] = has_names, share > 0.5 and any(map(heuristics.holds_classes, columns)), share
+        fitness[separator] = has_names, share > 0.5 and any(map(holds_labels, columns)), share
     return max(fitness.values()), max(fitness, key=fitness.__getitem__)
 
 
@@ -118,13 +120,13 @@ def _single_column(lines: list[str], rows: list[Row], separator: str, layout: La
 
 
 def _check_separator(table: Table, lines: list[str], rows: list[Row], regular_share: float) -> None:
-    fitness, rare = _best(lines, _RARE_SEPARATORS, '"')
+    fitness, rare = _best(lines, _RARE_SEPARATORS, '"', table.layout)
     if any(fitness[:2]) and fitness[2] >= max(0.9, regular_share) and not table.layout.separator:
         raise InputError(f"{table.origin} seems to have {rare!r} between its columns: give --separator {rare!r}")
     if regular_share < 0.5 and commonest(row.width for row in rows) == 1:
         raise InputError(
-            f"{table.origin}, line {rows[0].number}: only one column, where a text and a label belong. Give "
-            "--separator what stands between them (' ' after a leading label), or --objective next-token for no labels"
+            f"{table.origin}, line {rows[0].number}: only one column, where a text and a label belong. Check "
+            "--separator (' ' after a leading label) and --encoding or, for texts alone, give --objective next-token"
         )
 
 

@@ -56,7 +56,7 @@ def arrange(table: Table, rows: list[Row], remedy: str = "") -> None:
         width = max(header.extent, min(usual, header.width)) if header else usual
         if header and usual == header.width + 1 and heuristics.counts_rows([row.cells.get(0, "") for row in rows]):
             width, names = usual, {at + 1: name for at, name in names.items()}  # R's index has no cell in the header
-        belong = f"fields than the {width} that belong. {remedy}"
+        belong = f"fields than the {width} that belong. {remedy}" + ("" if header else ", or add a header")
         table.blame((row.number for row in rows if row.extent > width), f"more {belong}")
         table.blame((row.number for row in rows if row.width < min(width, usual)), f"fewer {belong}")
 

@@ -49,6 +49,7 @@ def read_scores(table: Table, position: int) -> list[float]:
         return None if low <= float(number.replace(",", ".")) <= high else f"is not from {low:g} to {high:g}"
 
     table.check(position, "score", problem)
+    table.blame(table.numbers[-1:] if _ends_with_totals(table) else (), "looks like a row of totals")
     table.settle()
     return [float(label_spelling(cell).replace(",", ".")) for cell in table.column(position)]
 
@@ -103,8 +104,6 @@ def _unlikely(table: Table, position: int, counts: Counter[str]) -> dict[str, st
             f"or --objective score or multi-label, or list the classes, at most {MAX_CLASSES:,}, with --labels"
         )
     numeric, is_long, problems = heuristics.holds_numbers(list(counts.elements())), counts.total() > 10, {}
-    last_row = [table.column(at)[-1] for at in table.positions if not table.columnar]
-    has_totals = heuristics.name_key(next(filter(None, last_row), "")) in ("total", "grand total", "sum")
     for key, count in counts.items():
         if re.fullmatch(r"#(n/a|name\?|(value|ref|div/0|num|null)!)", key):
             problem = "is a spreadsheet's error value"
@@ -116,7 +115,7 @@ def _unlikely(table: Table, position: int, counts: Counter[str]) -> dict[str, st
             problem = "holds several labels (give --objective multi-label) or a decimal comma (--objective score)"
         elif is_number(key) and not re.fullmatch(r"-?\d+", key):
             problem = "is a fraction. To learn scores, give --objective score"
-        elif count == 1 and has_totals and key == heuristics.label_key(table.column(position)[-1]):
+        elif count == 1 and key == heuristics.label_key(table.column(position)[-1]) and _ends_with_totals(table):
             problem = "is in what looks like a row of totals"
         elif count == 1 and is_long and numeric != is_number(key) and key not in heuristics.MISSING_WORDS:
             problem = "is a word among numbers" if numeric else "is a number among words"
@@ -124,6 +123,11 @@ def _unlikely(table: Table, position: int, counts: Counter[str]) -> dict[str, st
             continue
         problems[key] = f"{problem}. If it is a class, list the classes with --labels"
     return problems
+
+
+def _ends_with_totals(table: Table) -> bool:
+    last_row = (table.column(position)[-1] for position in table.positions if not table.columnar)
+    return heuristics.name_key(next(filter(None, last_row), "")) in ("total", "grand total", "sum")
 
 
 def _doubts(table: Table, rows: list[list[str]]) -> list[str]:
