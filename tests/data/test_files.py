@@ -74,6 +74,7 @@ SAVED = {
     "windows.csv": CLEAN.encode("cp1252"),
     "utf16.txt": delimited([HEADER, *ROWS], "\t").encode("utf-16"),
     "utf16-no-mark.csv": CLEAN.encode("utf-16-be"),
+    "short-rows.csv": delimited([[*HEADER, "note"], [*ROWS[0], "seen"], *ROWS[1:]]),
     "title.csv": "Our reviews\n\n" + CLEAN,
     "title-with-comma.csv": "Reviews, spring\nRows,6\n" + CLEAN,
     "padded-title.csv": "Our reviews;\n" + delimited([HEADER, *ROWS], ";"),
@@ -118,6 +119,7 @@ def test_every_way_of_saving_reads_like_the_clean_file(read, name):
     ("name", "notice"),
     [
         ("windows.csv", "read as Windows-1252"),
+        ("short-rows.csv", "lines 3, 4, 5, 7, 8 are absent"),
         ("title.csv", "skipped line 1,"),
         ("unknown-header.csv", "line 1 was taken as the header"),
         ("label-case.csv", "differ only in case"),

@@ -56,7 +56,6 @@ KINDS = {
     "label-first.txt": (lines("{label} {text}"), {"separator": " "}),
     "at.txt": (lines("{text}@{label}"), {"separator": "@"}),
     "tab-by-name.txt": (lines("{text}\t{label}"), {"separator": "tab"}),
-    "optional-last-column.csv": ("text,label,note\n" + lines("{text},{label}").replace("\n", ",seen\n", 1), {}),
 }
 
 

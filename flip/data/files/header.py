@@ -59,6 +59,8 @@ def arrange(table: Table, rows: list[Row], remedy: str = "") -> None:
         belong = f"fields than the {width} that belong. {remedy}" + ("" if header else ", or add a header")
         table.blame((row.number for row in rows if row.extent > width), f"more {belong}")
         table.blame((row.number for row in rows if row.width < min(width, usual)), f"fewer {belong}")
+        if short := [row.number for row in rows if usual <= row.width < width]:  # Excel can leave out empty last fields
+            table.notices.append(f"the last fields of {table.places(short)} are absent, and were read as empty")
 
     table.blank = {at for row, following in pairwise(rows) for at in range(row.number + row.span, following.number)}
     rows = [row for row in rows if row.number not in table.faults]
