@@ -20,7 +20,7 @@ FIXED = FixedSize(accountant="fsrdp", adjacency="add-remove")
 PLAIN_SGD = OptimizerSettings(name="sgd", learning_rate=1.0, momentum=0, weight_decay=0)
 
 
-def small_model(family="bert", labels=3, dtype=torch.float32, layers=2):
+def small_model(family="bert", labels=3, dtype=torch.float32, layers=2, max_position_embeddings=64):
     feed_forward = "hidden_dim" if family == "distilbert" else "intermediate_size"
     special = {f"{name}_token_id": 2 for name in ("pad", "bos", "eos", "cls", "sep")}
     modern = special | {"local_attention": 8, "classifier_pooling": "mean"} if family == "modernbert" else {}
@@ -30,7 +30,7 @@ def small_model(family="bert", labels=3, dtype=torch.float32, layers=2):
         hidden_size=24,
         num_hidden_layers=layers,
         num_attention_heads=2,
-        max_position_embeddings=64,
+        max_position_embeddings=max_position_embeddings,
         num_labels=labels,
         **{feed_forward: 52} | modern,
     )

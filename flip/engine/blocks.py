@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from flip.engine.architectures import Block, ModernBlock
 from flip.engine.attention import attend, attend_once
+from flip.engine.frozen_block import run_frozen_block
 from flip.engine.packing import Rows
 from flip.engine.parameters import FlatParameters
 from flip.engine.projection import Projection
@@ -22,13 +23,14 @@ class Pass:
     rows: Rows
     tape: Tape
     position_biases: list[Tensor | None] | None = None  # MPNet's: added to the attention scores of each bucket
+    frozen: bool = False  # no gradient will pass through these blocks
 
 
 class PackedBlock:
     """BERT's block, which normalises after each sum."""
 
     def __init__(self, flat: FlatParameters, block: Block, heads: int) -> None:
-        self._heads = heads
+        self._block, self._heads = block, heads
         self._query_key_value = Projection(flat, block.query, block.key, block.value)
         self._query = Projection(flat, block.query)
         self._key_value = Projection(flat, block.key, block.value)
@@ -41,6 +43,8 @@ class PackedBlock:
 
     def all_tokens(self, hidden: Tensor, run: Pass) -> Tensor:
         rows, tape = run.rows, run.tape
+        if run.frozen and not rows.on_gpu:
+            return run_frozen_block(self._block, hidden, rows, self._heads, run.position_biases)
         attended = attend(self._query_key_value(hidden, rows, tape), rows, self._heads, run.position_biases)
         return self._after_attention(hidden, attended, rows, tape)
 

@@ -57,16 +57,16 @@ class PackedEncoder:
         return tape.linear(self._classifier, hidden, rows)
 
     def head_inputs(self, batch: PackedBatch, tape: Tape) -> Tensor:
-        everything = range(len(self._blocks))
-        if batch.features is None:
-            return self._run_blocks(everything, self._embed(batch, tape), batch, tape)
-        features = batch.features.to(self.centre.dtype)
+        if batch.features is None and not self.trains_head_only:
+            return self._run_blocks(range(len(self._blocks)), self._embed(batch, tape), batch, tape)
+        features = self.frozen_features(batch) if batch.features is None else batch.features.to(self.centre.dtype)
         if self.trains_head_only:
             return features
-        return self._run_blocks(everything[self.frozen_blocks :], features, batch, tape)
+        return self._run_blocks(range(self.frozen_blocks, len(self._blocks)), features, batch, tape)
 
     def frozen_features(self, batch: PackedBatch) -> Tensor:
-        return self._run_blocks(range(self.frozen_blocks), self._embed(batch, Tape()), batch, Tape())
+        tape = Tape()
+        return self._run_blocks(range(self.frozen_blocks), self._embed(batch, tape), batch, tape, frozen=True)
 
     @cached_property
     def frozen_fingerprint(self) -> str:
@@ -85,9 +85,11 @@ class PackedEncoder:
             hidden = hidden + tape.embedding(self._positions, _position_ids(batch, self._positions.padding_id), rows)
         return tape.layer_norm(self._embedding_norm, hidden, rows)
 
-    def _run_blocks(self, numbers: range, hidden: Tensor, batch: PackedBatch, tape: Tape) -> Tensor:
+    def _run_blocks(
+        self, numbers: range, hidden: Tensor, batch: PackedBatch, tape: Tape, *, frozen: bool = False
+    ) -> Tensor:
         """The last block also pools each example's tokens into one row."""
-        run = Pass(batch.rows, tape, self._position_biases(batch.rows, tape))
+        run = Pass(batch.rows, tape, self._position_biases(batch.rows, tape), frozen)
         for block in (self._blocks[number] for number in numbers):
             if block is not self._blocks[-1]:
                 hidden = block.all_tokens(hidden, run)

@@ -179,3 +179,14 @@ def test_with_no_room_for_a_cache_training_goes_on_and_says_so(cache, caplog, mo
     examples = random_examples(LENGTHS)
     assert BackpropLearner(adapted(train="head"), CPU).prepare(examples) is examples
     assert "slower" in caplog.text
+
+
+@pytest.mark.parametrize("family", ["bert", "mpnet"])
+def test_frozen_features_equal_the_stock_models_at_every_length(family):
+    """Attention is computed in three ways, by the length."""
+    lengths, model = [1, 15, 16, 129], small_model(family, max_position_embeddings=140)
+    adapt(model, Recipe(train="head", head="mean"))
+    examples = replace(random_examples(lengths), token_types=np.zeros(sum(lengths), np.int8))
+    texts = torch.tensor(examples.tokens).long()[None].split(lengths, 1)
+    expected = torch.cat([model.base_model(text)[0].mean(1) for text in texts])
+    torch.testing.assert_close(BackpropLearner(model, CPU).head_inputs(examples), expected, atol=1e-5, rtol=1e-4)
