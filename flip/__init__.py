@@ -1,26 +1,29 @@
-"""Federated fine-tuning of BERT with a differential-privacy guarantee for every example."""
+"""Federated fine-tuning of BERT with a differential-privacy guarantee for every row or person."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from flip import outbound
+from flip import compat, outbound
 from flip.errors import InputError, RunError
 
 if TYPE_CHECKING:
     from flip.config import RunConfig
+    from flip.federation.export import export
     from flip.federation.lifecycle import resume, simulate
     from flip.models.prediction import predict
     from flip.runs.summary import Summary
 
-__all__ = ["InputError", "RunConfig", "RunError", "Summary", "predict", "resume", "simulate"]
-__version__ = "0.1.0"
+__all__ = ["InputError", "RunConfig", "RunError", "Summary", "export", "predict", "resume", "simulate"]
+__version__ = "0.2.0"
 
 outbound.switch_off()
+compat.install()
 
 # Loaded on first use, so that `import flip` does not pay for torch and Flower.
 _HOMES = {
     "RunConfig": "flip.config",
     "Summary": "flip.runs.summary",
+    "export": "flip.federation.export",
     "predict": "flip.models.prediction",
     "resume": "flip.federation.lifecycle",
     "simulate": "flip.federation.lifecycle",
@@ -30,4 +33,5 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'flip' has no attribute {name!r}")
+    compat.check_platform()
     return getattr(import_module(_HOMES[name]), name)

@@ -5,6 +5,14 @@ class InputError(ValueError):
     """A setting or file is wrong. The message names the field, the value and the remedy."""
 
 
+class MissingColumn(InputError):
+    """An option names a column that the table lacks."""
+
+    def __init__(self, message: str, option: str = "") -> None:
+        super().__init__(message)
+        self.option = option
+
+
 class Damage(InputError):
     """A stored file cannot be read, or contradicts the others."""
 
@@ -13,7 +21,11 @@ class RunError(RuntimeError):
     """A run failed or was refused."""
 
 
-class Divergence(RunError):
+class CannotResume(RunError):
+    """A failure that resuming would only repeat."""
+
+
+class Divergence(CannotResume):
     """Training left the range of finite numbers. Resuming would replay the same stored updates."""
 
     def __init__(self, what: str) -> None:

@@ -11,6 +11,7 @@ Accountant = Literal["pld", "rdp", "fsrdp"]
 Adjacency = Literal["add-remove", "replace-one", "zero-out"]
 Sampler = Literal["poisson", "fixed", "cyclic", "epochs"]
 NoiseName = Literal["independent", "bsr", "bisr"]
+Unit = Literal["row", "person"]  # what the guarantee protects, and what an "example" is wherever one is counted
 
 MAX_STEPS = 1_000_000
 MAX_EXAMPLES = 1_000_000_000
@@ -243,6 +244,11 @@ class BaselinePlan(Schedule):
 
 
 Plan = PrivacyPlan | BaselinePlan
+
+
+def sum_sensitivity(adjacency: Adjacency) -> int:
+    """How far a neighbour can move a sum over all examples, in bounds on one example's term."""
+    return 2 if adjacency == "replace-one" else 1
 
 
 def check_positive(name: str, value: float) -> None:

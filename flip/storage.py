@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from flip.errors import InputError
+from flip.errors import InputError, RunError
 
 DRAFT_SUFFIX = ".draft"
 
@@ -38,7 +38,7 @@ def state_home() -> Path:
 
 def _home(own_variable: str, xdg_variable: str, default: str) -> Path:
     if chosen := os.environ.get(own_variable):
-        return Path(chosen).expanduser().absolute()
+        return user_path(chosen).absolute()
     return Path(os.environ.get(xdg_variable) or Path.home() / default) / "flip"
 
 
@@ -91,6 +91,33 @@ def append_line(path: Path, line: str) -> None:
             raise
 
 
+def sweep(folder: Path) -> None:
+    """Deletes what a killed writer left half written, which may hold secret noise. No writer may be at work there."""
+    for leftover in [*folder.glob(".tmp*"), *folder.glob(f"*{DRAFT_SUFFIX}")]:  # the first are safetensors' drafts
+        _remove(leftover)
+
+
+@contextmanager
+def exclusive(path: Path, busy: Exception, *, wait: float = 1, mode: int = 0o644) -> Iterator[None]:
+    """Holds the file's lock, or raises `busy` if another process has it for `wait` seconds."""
+    from filelock import FileLock, Timeout
+
+    lock = FileLock(path, timeout=wait, mode=mode)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise busy from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def check_version(version: int, newest: int, place: Path) -> None:
+    if version > newest:
+        raise RunError(f"{place} has format version {version}, from a newer flip: upgrade flip")
+
+
 def is_locked(path: Path) -> bool:
     """Whether a live process holds the file's lock. The system releases it however the process ends."""
     try:
@@ -111,6 +138,8 @@ def _flush(path: Path) -> None:
 
 def _remove(path: Path) -> None:
     if path.is_dir():
+        for inner in filter(Path.is_dir, path.iterdir()):
+            inner.chmod(0o700)  # flip 0.1.0 left a model's folders with a file's mode, which lets nobody in
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)

@@ -117,6 +117,7 @@ def settings(checkpoint, tmp_path):
     """A run of about a second."""
     return {
         "model": str(checkpoint),
+        "train": "full",
         "max_examples": 300,
         "max_eval_examples": 100,
         "clients": 3,

@@ -39,9 +39,13 @@ def relative_error(plan: PrivacyPlan, budget: Budget) -> float:
     adjacency = "add-remove" if mechanism.adjacency == "zero-out" else mechanism.adjacency
     poisson = Poisson(accountant=mechanism.accountant, adjacency=adjacency)
     schedule = Schedule(examples=plan.examples, batch_size=plan.batch_size, steps=plan.steps)
+    centre = plan.centre_noise_multiplier is not None
+    independent = calibrate(
+        budget=budget, mechanism=poisson, schedule=schedule, clip_norm=plan.clip_norm, centre=centre
+    )
     ours, theirs = (
         expected_error(each, momentum=mechanism.momentum, weight_scale=mechanism.weight_scale)
-        for each in (plan, calibrate(budget=budget, mechanism=poisson, schedule=schedule, clip_norm=plan.clip_norm))
+        for each in (plan, independent)
     )
     return ours / theirs
 

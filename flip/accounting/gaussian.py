@@ -11,6 +11,11 @@ from scipy.special import log_ndtr
 ROUNDING = 1e-14
 
 
+def composed(first: float, second: float) -> float:
+    """The noise multiplier of the one release that reveals as much as two."""
+    return first if math.isinf(second) else 1 / math.hypot(1 / first, 1 / second)
+
+
 def deltas(noise_multiplier: float, epsilons: NDArray[np.float64]) -> NDArray[np.float64]:
     return np.exp(_log_deltas(noise_multiplier, epsilons))
 

@@ -21,14 +21,15 @@ MAX_INTERVAL = 500  # the library takes its exponential
 ROUNDING_A_STEP = 1e-15
 
 
-def epsilon(plan: PrivacyPlan, *, delta: float) -> float:
+def epsilon(plan: PrivacyPlan, *, delta: float, gaussian: float = math.inf) -> float:
+    """For the plan's steps and one Gaussian release with that noise multiplier."""
     rounding = _rounding(plan)
     if delta < 2 * rounding:
         raise InputError(
             f"delta is {delta:g}: over {plan.steps} steps accountant 'pld' cannot resolve less than "
             f"{2 * rounding:.2g}. Raise delta, or use accountant 'rdp'"
         )
-    distribution = _loss_distribution(plan)
+    distribution = _loss_distribution(plan, gaussian)
     if distribution is None:
         return math.inf
     with np.errstate(all="ignore"):
@@ -44,9 +45,9 @@ def epsilon(plan: PrivacyPlan, *, delta: float) -> float:
     return math.inf if surplus(ceiling) > 0 else float(brentq(surplus, 0, ceiling, xtol=1e-3)) + 2e-3
 
 
-def deltas(plan: PrivacyPlan, epsilons: NDArray[np.float64]) -> NDArray[np.float64]:
+def deltas(plan: PrivacyPlan, epsilons: NDArray[np.float64], *, gaussian: float = math.inf) -> NDArray[np.float64]:
     """The privacy profile at some epsilons, in ascending order."""
-    distribution = _loss_distribution(plan)
+    distribution = _loss_distribution(plan, gaussian)
     if distribution is None:
         return np.ones_like(epsilons)
     return np.asarray(np.clip(distribution.get_delta_for_epsilon(epsilons) + _rounding(plan), 0, 1))
@@ -56,14 +57,14 @@ def _rounding(plan: PrivacyPlan) -> float:
     return ROUNDING_A_STEP * (plan.steps + 100)
 
 
-def _loss_distribution(plan: PrivacyPlan) -> PrivacyLossDistribution | None:
+def _loss_distribution(plan: PrivacyPlan, gaussian: float) -> PrivacyLossDistribution | None:
     """The loss of all the plan's steps, with sensitivities in units of the clip norm. None if it is too vast.
 
     An example added to a fixed-size batch pushes another out, which moves the sum by 2, with probability q:
     the same pair of distributions as Poisson sampling at half the noise.
     """
     rate, noise = plan.sample_rate, plan.noise_multiplier
-    interval = _grid_interval(plan)
+    interval = max(_grid_interval(plan), _largest_loss(1, 1 / gaussian) / MAX_POINTS_A_STEP)
     if interval > MAX_INTERVAL:
         return None
 
@@ -83,7 +84,10 @@ def _loss_distribution(plan: PrivacyPlan) -> PrivacyLossDistribution | None:
             one_step = _fixed_replace_one(rate, 2 / noise, interval)
         case unknown:
             raise ValueError(f"no privacy loss distribution covers {unknown}")
-    return one_step.self_compose(plan.steps)
+    steps = one_step.self_compose(plan.steps)
+    if math.isinf(gaussian):
+        return steps
+    return steps.compose(from_gaussian_mechanism(gaussian, value_discretization_interval=interval))
 
 
 def _fixed_replace_one(q: float, mu: float, interval: float) -> PrivacyLossDistribution:

@@ -1,6 +1,7 @@
 """The `rdp` and `fsrdp` accountants: a Rényi bound for one step, summed over steps and converted to epsilon."""
 
 import logging
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -20,13 +21,13 @@ ORDERS: Curve = np.array([tenths / 10 for tenths in range(11, 110)] + list(range
 WIDE_ORDERS: Curve = np.append(ORDERS, [128, 256, 512, 1024])
 
 
-def epsilon(plan: PrivacyPlan, *, delta: float) -> float:
-    """The conversion of Balle et al. 2020, at the best order.
+def epsilon(plan: PrivacyPlan, *, delta: float, gaussian: float = math.inf) -> float:
+    """The conversion of Balle et al. 2020, at the best order, for the steps and one Gaussian release of that noise.
 
     dp-accounting's own conversion turns a negative value into epsilon 0; here such an order proves nothing.
     """
     orders, one_step = _one_step(replace(plan, steps=1))
-    total = plan.steps * np.where(one_step >= 0, one_step, np.inf)
+    total = plan.steps * np.where(one_step >= 0, one_step, np.inf) + orders / (2 * gaussian**2)
     return max(0.0, float(np.min(total + np.log1p(-1 / orders) - np.log(delta * orders) / (orders - 1))))
 
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Literal
 
 from flip import formatting
+from flip.config.record import Record
 from flip.formatting.document import Section, Table
-from flip.protocol.training_request import Record
 
 Verdict = Literal["violation", "no violation found", "inconclusive"]
 

@@ -52,7 +52,7 @@ def self_test(**settings: Any) -> Subject:
 
 def of_planned_run(config: RunConfig, clients: Sequence[ClientSummary], number: int | None) -> Subject:
     client = _choose(config, clients, number)
-    return Subject(config, plan_of(config, client.client, client.examples), f"Client {client.client}")
+    return Subject(config, plan_of(config, client.client, client.size), f"Client {client.client}")
 
 
 def of_run(run: Run, number: int | None) -> Subject:

@@ -18,20 +18,17 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
+def register(app: typer.Typer) -> None:
+    example = "Example: flip account --examples 16837 --batch-size 550 --steps 155 --epsilon 6"
+    app.command(cls=options.with_run_options(*options.MECHANISM), epilog=example)(account)
+
+
 def account(
     examples: Annotated[int, typer.Option(help="The client's number of examples.")],
     batch_size: Annotated[int, typer.Option(help="Examples in a step; for Poisson sampling, on average.")],
     steps: Annotated[int, typer.Option(help="The client's steps over all rounds.")],
     epsilon: Annotated[float | None, options.privacy(help="Find the noise for this epsilon.")] = None,
     noise_multiplier: Annotated[float | None, options.privacy(help="Find the epsilon of this noise.")] = None,
-    delta: options.Delta = None,
-    accountant: options.Accountant = None,
-    sampler: options.Sampler = None,
-    adjacency: options.Adjacency = None,
-    clip_norm: options.ClipNorm = None,
-    clipping: options.Clipping = None,
-    noise: options.Noise = None,
-    bands: options.Bands = None,
     optimizer: Annotated[
         str, options.training(help="Correlated noise is shaped for sgd (default); for adam, as for plain sgd.")
     ] = "sgd",
@@ -41,7 +38,7 @@ def account(
     as_json: options.Json = False,
 ) -> None:
     """Convert between epsilon and the noise multiplier, with no data or model."""
-    given = {name: value for name, value in locals().items() if value is not None}
+    given = {name: value for name, value in locals().items() if value is not None} | options.given_options()
     with reporting(as_json) as outcome:
         from flip.accounting import advantage, delta_warning, epsilon_spent
         from flip.config import RunConfig

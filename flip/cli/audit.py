@@ -18,7 +18,7 @@ _OWN_OPTIONS = ("source", "canaries", "client", "device", "as_json")
 
 
 def register(app: typer.Typer) -> None:
-    app.command(epilog="Example: flip audit runs/first")(audit)
+    app.command(cls=options.with_run_options(*options.MECHANISM), epilog="Example: flip audit runs/first")(audit)
 
 
 def audit(
@@ -33,13 +33,6 @@ def audit(
     ] = None,
     client: Annotated[int | None, typer.Option(help="Whose plan. Default: one with the highest budget.")] = None,
     epsilon: Annotated[float | None, privacy(help="The claim. Default 1 for the self-test.")] = None,
-    delta: options.Delta = None,
-    accountant: options.Accountant = None,
-    sampler: options.Sampler = None,
-    adjacency: options.Adjacency = None,
-    clip_norm: options.ClipNorm = None,
-    clipping: options.Clipping = None,
-    noise: options.Noise = None,
     bands: Annotated[int | None, privacy(help="Of correlated noise. Default 8 for the self-test.")] = None,
     train: Annotated[str | None, training(help="full (default), lora, bias or head.")] = None,
     learner: Annotated[str | None, training(help="backprop (default) or forward.")] = None,
@@ -49,6 +42,7 @@ def audit(
 ) -> None:
     """Attack the engine with synthetic canaries, to test the guarantee. Exits with 1 on a violation."""
     flags = {name: value for name, value in locals().items() if value is not None and name not in _OWN_OPTIONS}
+    flags |= options.given_options()
     with reporting(as_json) as outcome:
         from flip.audit import procedure
         from flip.cli.progress import progress_bar
@@ -71,8 +65,7 @@ def audit(
 def _subject(source: Path | None, client: int | None, flags: dict[str, Any]) -> "Subject":
     from flip.audit import target
     from flip.config import RunConfig
-    from flip.data.loading import load_task, with_absolute_paths
-    from flip.federation.resolve import preview
+    from flip.federation.resolve import resolve_simulation
     from flip.runs.folder import RunFolder
 
     if source is None:
@@ -83,9 +76,8 @@ def _subject(source: Path | None, client: int | None, flags: dict[str, Any]) -> 
         if flags:
             raise InputError(f"{next(iter(flags))} is set, but a run is audited as it was trained: leave it out")
         return target.of_run(RunFolder(source).read(), client)
-    config = with_absolute_paths(RunConfig.from_file(source, **flags, device="cpu"))
-    planned = preview(config, load_task(config))
-    return target.of_planned_run(planned.config, planned.planned.clients, client)
+    run = resolve_simulation(RunConfig.from_file(source, **flags, device="cpu"))
+    return target.of_planned_run(run.config, run.summary.clients, client)
 
 
 def _show(result: "Audit") -> None:

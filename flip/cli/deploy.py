@@ -12,7 +12,7 @@ import flip
 from flip.cli import options
 from flip.cli.options import privacy, running
 from flip.cli.outcome import reporting
-from flip.cli.simulate import submit
+from flip.cli.simulate import SUBMIT_OPTIONS, submit
 from flip.errors import InputError
 from flip.mechanism import Adjacency, Budget, check_positive
 
@@ -30,8 +30,13 @@ def register(app: typer.Typer) -> None:
     deploy.command(epilog="Example: flip deploy status fed/server")(status)
     app.add_typer(deploy, name="deploy", epilog="Example: flip deploy init fed --host localhost --clients a,b")
     app.command(epilog="Example: flip server fed/server")(server)
-    app.command(epilog="Example: flip client fed/a --data notes.csv --labels no,yes --max-epsilon 8")(client)
-    app.command(epilog="Example: flip submit fed/server --eval-data public.csv --labels no,yes --epsilon 3")(submit)
+    app.command(
+        cls=options.with_run_options(*options.READING),
+        epilog="Example: flip client fed/a --data notes.csv --labels no,yes --max-epsilon 8",
+    )(client)
+    app.command(
+        cls=SUBMIT_OPTIONS, epilog="Example: flip submit fed/server --eval-data public.csv --labels no,yes --epsilon 3"
+    )(submit)
     app.command(epilog="Example: flip budget fed/a")(budget)
 
 
@@ -70,7 +75,7 @@ def add(
         from flip.deployment.folders import ServerFolder
 
         server = ServerFolder.at(folder)
-        server.add_site(name, out := (out or server.path.resolve().parent / name).expanduser().absolute())
+        server.add_site(name, out := ServerFolder(out or server.path.resolve().parent / name).path)
         outcome.result = {"sites": {name: str(out)}}
         _hand_over(name, out)
         print("A site that has a folder already must keep its ledger: flip deploy renew OLD NEW")
@@ -130,11 +135,8 @@ def client(
     folder: SitePath,
     max_epsilon: Annotated[float, privacy(help="The most that all runs together may ever spend here.")],
     data: Annotated[Path | None, options.data(help="This site's file of texts and labels.")] = None,
-    text_column: options.TextColumn = None,
-    pair_column: options.PairColumn = None,
-    label_column: options.LabelColumn = None,
-    labels: options.Labels = None,
-    examples: Annotated[int | None, options.data(help="The size that you declare; it is checked at start-up.")] = None,
+    examples: Annotated[int | None, options.data(help="The rows that you declare; checked at start-up.")] = None,
+    persons: Annotated[int | None, options.data(help="The same for persons, with --person-column.")] = None,
     task: Annotated[str | None, options.data(help="For trials, in place of a file: demo, sst2, qnli, ...")] = None,
     shard: Annotated[str | None, options.data(help="Its part of the task, such as 1/2. Default: all.")] = None,
     partition: Annotated[str | None, options.data(help="How the task is split, as in flip simulate.")] = None,
@@ -158,17 +160,19 @@ def client(
 
         (site := SiteFolder(folder)).read()
         cap = _cap(max_epsilon, max_delta)
-        columns = {"text_column": text_column, "pair_column": pair_column, "label_column": label_column}
+        reading = options.given_options()
         trial = {"task": task, "partition": partition, "seed": seed, "max_examples": max_examples, "glue_dir": glue_dir}
         if (data is None) == (task is None):
             raise InputError("a site needs its data: give --data FILE or, for a trial, --task, and not both")
-        others = trial | {"shard": shard} if data else columns | {"labels": labels}
+        others = trial | {"shard": shard} if data else reading
+        if (examples if "person_column" in reading else persons) is not None:
+            raise InputError("a site declares --persons if it has a --person-column, and else --examples")
         if stray := [name for name, value in others.items() if value is not None]:
             raise InputError(f"{stray[0]} does not go with --{'data' if data else 'task'}: leave it out")
 
         from flip.clients.policy import Policy, allowed_models
         from flip.clients.site_data import SiteData
-        from flip.data.files.table import Layout
+        from flip.data.loading import layout_of
         from flip.engine.devices import choose_device
         from flip.flower.site_process import serve
 
@@ -176,6 +180,7 @@ def client(
         policy = Policy(
             cap=cap,
             adjacency=_adjacency(adjacency),
+            unit="person" if "person_column" in reading else "row",
             allow_no_privacy=allow_no_privacy,
             hub_models=hub_models,
             model_folders=model_folders,
@@ -183,13 +188,13 @@ def client(
             token_budget=token_budget,
         )
         if data:
-            layout = Layout(**columns, labels=tuple(labels.split(",")) if labels else None)
-            rows = SiteData.from_file(data, layout)
+            rows = SiteData.from_file(data, layout_of(flip.RunConfig(**reading)))
         else:
             number, count = _shard(shard or "1/1")
             given = {name: value for name, value in trial.items() if value is not None}
             rows = SiteData.from_task(flip.RunConfig(**given, clients=count), number)
         rows.check_size(examples)
+        rows.check_size(persons, "persons")
         serve(site, policy, rows, data)
 
 

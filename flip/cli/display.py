@@ -15,9 +15,11 @@ from flip import formatting
 from flip.cli.outcome import Outcome
 from flip.federation.observer import Observer
 from flip.runs.control import Progress
+from flip.runs.quality import Quality
 from flip.runs.summary import Skip, Summary
 
 MOST_CLIENTS_SHOWN = 20
+MOST_CLASSES_SHOWN = 8
 
 
 class Display(Observer):
@@ -50,12 +52,14 @@ class Display(Observer):
             self._bars.stop()
 
     def planned(self, summary: Summary) -> None:
-        print(f"Task     {summary.task}\nModel    {summary.model}")
-        print(f"Rounds   {summary.planned_rounds}, with batches of {summary.batch_size}")
+        for earlier in summary.inherited:
+            print(f"History  {earlier.sentence()}")
+        print(f"Task     {summary.task}")
+        print("Plan     " + "\n         ".join(summary.choices), f"Flags    {summary.flags}", sep="\n")
         if summary.epsilon is None:
             print("Privacy  NONE: this is the baseline, and no example is protected")
         else:
-            print(f"Privacy  {formatting.guarantee(summary.epsilon, summary.delta, summary.adjacency)}, ", end="")
+            print(f"Privacy  {_guarantee(summary)}, ", end="")
             print(f"{summary.accountant} accountant, {summary.sampler} sampler")
         if summary.correlation:
             print(f"Noise    {summary.correlation.sentence()}")
@@ -96,12 +100,14 @@ class Display(Observer):
     def changed(self, summary: Summary) -> None:
         self._tell_skips(summary)
         if self._summary and summary.rounds > self._summary.rounds:
-            parts = [f"Round {summary.rounds}/{summary.planned_rounds}", _metrics(summary)]
+            is_scored = summary.quality != self._summary.quality or summary.metrics != self._summary.metrics
+            parts = [f"Round {summary.rounds}/{summary.planned_rounds}", _metrics(summary) * is_scored]
             if summary.epsilon is not None:
                 parts.append(f"epsilon {formatting.rounded_up(summary.epsilon)} ({summary.adjacency})")
             if summary.rounds < summary.planned_rounds:
                 parts.append(self._time_left)
-            print("  ".join(filter(None, parts)), file=sys.stderr)
+            if is_scored or summary.planned_rounds <= 20 or summary.rounds % (summary.planned_rounds // 20) == 0:
+                print("  ".join(filter(None, parts)), file=sys.stderr)
         self._remember(summary)
 
     def conclude(self, summary: Summary) -> None:
@@ -114,13 +120,15 @@ class Display(Observer):
             print(f"Paused after round {summary.rounds}. {self._outcome.advice}")
             return
         print(f"\nCompleted {summary.rounds} round{'s' * (summary.rounds != 1)} of {summary.task}")
-        print(f"Result   {_metrics(summary) or 'no evaluation set'}")
+        print(f"Result   {_metrics(summary) or 'not scored'}")
+        if summary.quality:
+            _show_quality(summary, summary.quality)
+        for earlier in summary.inherited:
+            print(f"History  {earlier.sentence()}")
         if summary.epsilon is None:
             print("Privacy  NONE")
         else:
-            print(
-                f"Privacy  {formatting.guarantee(summary.epsilon, summary.delta, summary.adjacency)} for every example"
-            )
+            print(f"Privacy  {_guarantee(summary)} for every {summary.unit}")
         for warning in summary.warnings:
             print(f"Warning  {warning}")
         print(f"Model    {summary.run / 'model'}")
@@ -128,8 +136,13 @@ class Display(Observer):
     def _remember(self, summary: Summary) -> None:
         self._summary = summary
         self._outcome.result = summary.model_dump(mode="json")
-        resuming = f"To continue within the same budget: flip resume {shlex.quote(str(summary.run))}"
-        self._outcome.advice = "" if summary.diverged else resuming
+        run = shlex.quote(str(summary.run))
+        if summary.resumable:
+            self._outcome.advice = f"To continue within the same budget: flip resume {run}"
+        elif summary.rounds and not summary.diverged:
+            self._outcome.advice = f"For the model as of round {summary.rounds}: flip export {run} --out FOLDER"
+        else:
+            self._outcome.advice = ""
 
     def _tell_skips(self, summary: Summary) -> None:
         for skip in [skip for skip in summary.skipped if skip not in self._skips_told]:
@@ -148,13 +161,34 @@ def print_rows(rows: list[dict[str, str]]) -> None:
     Console().print(table)
 
 
+def _guarantee(summary: Summary) -> str:
+    return formatting.guarantee(summary.epsilon or 0, summary.delta, summary.adjacency)
+
+
 def _metrics(summary: Summary) -> str:
     return "  ".join(f"{name} {value:.4f}" for name, value in summary.metrics.items())
 
 
+def _show_quality(summary: Summary, quality: Quality) -> None:
+    if quality.noisy:
+        print("         The clients scored held-out rows and released noised counts; brackets give 95% intervals.")
+    worst = sorted(quality.recall, key=lambda name: quality.recall[name])[:MOST_CLASSES_SHOWN]
+    for name in worst:
+        print(f"         precision {quality.precision[name]:.2f}  recall {quality.recall[name]:.2f}  {name}")
+    if len(quality.recall) > len(worst):
+        print(f"         Of {len(quality.recall)} classes these have the lowest recall; --json lists all.")
+    print(f"Verdict  {quality.sentence(summary.metrics)}")
+
+
 def _clients_table(summary: Summary) -> Table:
     table = Table(box=box.SIMPLE_HEAD)
-    for heading in ("Client", "Examples", "Steps", "Noise multiplier", "Epsilon"):
+    for heading in (
+        "Client",
+        "Persons" if summary.unit == "person" else "Examples",
+        "Steps",
+        "Noise multiplier",
+        "Epsilon",
+    ):
         table.add_column(heading, justify="right")
     for client in summary.clients[:MOST_CLIENTS_SHOWN]:
         table.add_row(

@@ -9,18 +9,15 @@ from typing import Annotated
 import typer
 
 import flip
-from flip.cli import audit, deploy, doctor, plan
-from flip.cli.account import account
+from flip.cli import account, audit, deploy, doctor, plan, simulate
 from flip.cli.dashboard import dashboard
 from flip.cli.inspect import inspect
 from flip.cli.predict import predict
 from flip.cli.report import report
-from flip.cli.simulate import resume, simulate
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="rich")
-app.command(epilog="Example: flip simulate --task sst2 --clients 4 --epsilon 6 --batch-size 550")(simulate)
-app.command(epilog="Example: flip resume runs/first")(resume)
-app.command(epilog="Example: flip account --examples 16837 --batch-size 550 --steps 155 --epsilon 6")(account)
+simulate.register(app)
+account.register(app)
 app.command(epilog="Example: flip inspect reviews.csv --label-column sentiment")(inspect)
 app.command(epilog="Example: flip predict runs/first reviews.csv --out scored.xlsx")(predict)
 app.command(epilog="Example: flip report runs/first --out report.html")(report)
@@ -39,7 +36,7 @@ def _print_version(asked: bool) -> None:
 def overview(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
 ) -> None:
-    """Fine-tune one model across organisations, with differential privacy for every example."""
+    """Fine-tune one model across organisations, with differential privacy for every row or person."""
 
 
 def main() -> None:

@@ -1,9 +1,12 @@
-"""Options that several commands take. A run option that is left out is None, and RunConfig decides."""
+"""Gives commands the options of a run, as RunConfig declares them."""
 
-from functools import partial
-from typing import Annotated
+from collections.abc import Collection, Mapping
+from functools import cached_property, partial
+from typing import Annotated, Any, ClassVar
 
+import click
 import typer
+from typer.core import TyperCommand, TyperOption
 
 data = partial(typer.Option, rich_help_panel="Data", show_default=False)
 model = partial(typer.Option, rich_help_panel="Model", show_default=False)
@@ -12,20 +15,72 @@ privacy = partial(typer.Option, rich_help_panel="Privacy", show_default=False)
 training = partial(typer.Option, rich_help_panel="Training", show_default=False)
 running = partial(typer.Option, rich_help_panel="Running", show_default=False)
 
-TextColumn = Annotated[str | None, data(help="The file's column of text: its name, or its number from 1.")]
-PairColumn = Annotated[str | None, data(help="The second text, for pairs.")]
-LabelColumn = Annotated[str | None, data(help="The column of labels.")]
-Labels = Annotated[str | None, data(help="The classes, with commas. Default: those in the file.")]
-Delta = Annotated[float | None, privacy(help="The guarantee's delta. Default 1e-6.")]
-Accountant = Annotated[str | None, privacy(help="pld (default, tightest), rdp or fsrdp.")]
-Sampler = Annotated[
-    str | None, privacy(help="poisson or fixed; with correlated noise, cyclic or epochs. Default: the one that suits.")
-]
-Adjacency = Annotated[str | None, privacy(help="add-remove (default), replace-one, or zero-out for sampler epochs.")]
-ClipNorm = Annotated[float | None, privacy(help="Bound on each example's gradient norm. Default 1.")]
-Clipping = Annotated[str | None, privacy(help="global (default): one norm over all trained tensors; or per-layer.")]
-Noise = Annotated[
-    str | None, privacy(help="independent (default), or correlated over steps: bsr, or bisr, which needs no buffers.")
-]
-Bands = Annotated[int | None, privacy(help="Steps over which noise is correlated. Default: by expected error.")]
 Json = Annotated[bool, running("--json", help="Print one JSON object on standard output.")]
+
+# The options that say how a file is read, and those that choose a mechanism.
+READING = (
+    "text_column",
+    "pair_column",
+    "label_column",
+    "person_column",
+    "labels",
+    "objective",
+    "score_range",
+    "encoding",
+    "separator",
+    "quote",
+    "bad_rows",
+)
+MECHANISM = ("delta", "accountant", "sampler", "adjacency", "clip_norm", "clipping", "noise", "bands")
+
+
+class RunOptionsCommand(TyperCommand):
+    """Its run options are built on first use, which keeps `flip --help` quick. `given_options` returns their values."""
+
+    names: ClassVar[Collection[str] | None] = None
+    reworded: ClassVar[Mapping[str, str | None]] = {}
+
+    def get_params(self, ctx: click.Context) -> list[click.Parameter]:
+        own = super().get_params(ctx)
+        taken = {parameter.name for parameter in own}
+        return [*(option for option in self._run_options if option.name not in taken), *own]
+
+    def invoke(self, ctx: click.Context) -> Any:
+        own = {parameter.name for parameter in self.params}
+        values = {name: ctx.params.pop(name) for name in list(ctx.params) if name not in own}
+        ctx.meta[__name__] = {
+            name: value for name, value in values.items() if value not in (None, ()) and value is not False
+        }
+        return super().invoke(ctx)
+
+    @cached_property
+    def _run_options(self) -> list[TyperOption]:
+        from flip.config import OPTIONS
+
+        chosen = [
+            OPTIONS[name] for name in self.names or sorted(OPTIONS, key=lambda name: not OPTIONS[name].option.common)
+        ]
+        return [
+            TyperOption(
+                param_decls=[each.flag, each.name],
+                type=None if each.kind is bool else each.kind,
+                is_flag=each.kind is bool or None,
+                multiple=each.name == "data",
+                metavar="" if each.kind is bool else "NUMBER" if each.kind in (int, float) else "TEXT",
+                help=self.reworded.get(each.name)
+                or each.description + f" Default: {each.default}." * bool(each.default),
+                hidden=self.reworded.get(each.name, "") is None,
+                rich_help_panel="Common options" if each.option.common and not self.names else each.option.group,
+            )
+            for each in chosen
+        ]
+
+
+def with_run_options(*names: str, **reworded: str | None) -> type[RunOptionsCommand]:
+    """The class of a command that takes these run options, or all if none is named. A help of None hides one."""
+    return type("Command", (RunOptionsCommand,), {"names": names or None, "reworded": reworded})
+
+
+def given_options() -> dict[str, Any]:
+    """The run options on the command line that is being run."""
+    return dict(click.get_current_context().meta[__name__])

@@ -6,13 +6,15 @@ import os
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TextIO
 
 import typer
 
+from flip.compat import check_platform
 from flip.errors import InputError, RunError
+from flip.formatting import escaped
 
 FAILED = 1
 BAD_INPUT = 2
@@ -26,11 +28,24 @@ class Outcome:
     advice: str = ""  # follows an error
 
 
+class _Escaping:
+    """A stream on which users' text cannot steer the terminal. rich finds the plain one, for its own codes."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self.rich_proxied_file = stream
+
+    def write(self, text: str) -> int:
+        return self.rich_proxied_file.write(escaped(text))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.rich_proxied_file, name)
+
+
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # Looked up each time: while progress bars show, sys.stderr is a stream that prints above them.
         prefix = "Warning: " if record.levelno == logging.WARNING else ""
-        print(prefix + self.format(record), file=sys.stderr)
+        print(prefix + escaped(self.format(record)), file=sys.stderr)
 
 
 @contextmanager
@@ -43,17 +58,18 @@ def reporting(as_json: bool) -> Iterator[Outcome]:
 
     outcome, status = Outcome(), 0
     try:
-        with redirect_stdout(sys.stderr if as_json else sys.stdout):
+        with redirect_stdout(_Escaping(sys.stderr if as_json else sys.stdout)), redirect_stderr(_Escaping(sys.stderr)):
+            check_platform()
             yield outcome
     except KeyboardInterrupt:
         status = FAILED
         outcome.result["status"] = "stopped"
-        print(f"Stopped. {outcome.advice}".strip(), file=sys.stderr)
+        print(escaped(f"Stopped. {outcome.advice}").strip(), file=sys.stderr)
     except (InputError, RunError, OSError) as error:
         status = BAD_INPUT if isinstance(error, InputError) else FAILED
         outcome.result |= {"status": "failed", "error": str(error)}
         logger.debug("Traceback", exc_info=True)
-        print(f"Error: {error}\n{outcome.advice}".strip(), file=sys.stderr)
+        print(escaped(f"Error: {error}\n{outcome.advice}").strip(), file=sys.stderr)
     if as_json:
         print(json.dumps(outcome.result))
     if status:

@@ -30,7 +30,7 @@ def register(app: typer.Typer) -> None:
     example = "Example: flip plan --task sst2 --epsilon 3 --max-minutes 5 --out plan.toml"
     group.callback(invoke_without_command=True, epilog=example)(plan)
     example = "Example: flip plan fit pilots --task sst2 --models google/bert_uncased_L-2_H-128_A-2 --validate"
-    group.command("fit", epilog=example)(fit_command)
+    group.command("fit", cls=options.with_run_options(*options.READING), epilog=example)(fit_command)
     app.add_typer(group, name="plan")
 
 
@@ -59,11 +59,11 @@ def plan(
         str | None, federation(help="A client's, with commas. Default: the most within the caps, or a pass a round.")
     ] = None,
     epsilon: Annotated[str | None, privacy(help="One value, or one per client with commas. Default 6.")] = None,
-    delta: options.Delta = None,
-    accountant: options.Accountant = None,
-    sampler: options.Sampler = None,
-    adjacency: options.Adjacency = None,
-    noise: options.Noise = None,
+    delta: Annotated[float | None, privacy(help="Default 1e-6.")] = None,
+    accountant: Annotated[str | None, privacy(help="pld (default, tightest), rdp or fsrdp.")] = None,
+    sampler: Annotated[str | None, privacy(help="Default: the one that suits the accountant.")] = None,
+    adjacency: Annotated[str | None, privacy(help="add-remove (default), replace-one or zero-out.")] = None,
+    noise: Annotated[str | None, privacy(help="independent (default), bsr or bisr.")] = None,
     bands: Annotated[int | None, privacy(help="Of correlated noise. Default: those with the least error.")] = None,
     max_flops: Annotated[float | None, cap(help="Compute of all clients together.")] = None,
     max_minutes: Annotated[float | None, cap(help="Time for a simulation on this machine's processor.")] = None,
@@ -111,7 +111,7 @@ def plan(
 def _federation(file: Path | None, flags: dict[str, Any], sizes: list[int]) -> tuple["RunConfig", list[int]]:
     """The settings, and the clients' sizes."""
     from flip.data.loading import load_task, with_absolute_paths
-    from flip.federation.resolve import shards_of
+    from flip.data.partitions import shards_of
 
     if len(sizes) > 1 and flags.setdefault("clients", len(sizes)) != len(sizes):
         raise InputError(f"examples has {len(sizes)} values for {flags['clients']} clients: give one, or one for each")

@@ -32,10 +32,6 @@ def fit(
     data: Annotated[Path | None, options.data(help="A file like your private data. It needs --public.")] = None,
     public: Annotated[bool, options.data("--public", help="Declare that the file needs no protection.")] = False,
     eval_data: Annotated[Path | None, options.data(help="A file to evaluate on. Default: held-out rows.")] = None,
-    text_column: options.TextColumn = None,
-    pair_column: options.PairColumn = None,
-    label_column: options.LabelColumn = None,
-    labels: options.Labels = None,
     max_length: Annotated[int | None, options.data(help="Tokens kept of an example. Default 128.")] = None,
     max_examples: Annotated[int | None, options.data(help="Train on a random subset of this size.")] = None,
     max_eval_examples: Annotated[int | None, options.data(help="Evaluate on a random subset of this size.")] = None,
@@ -65,7 +61,9 @@ def fit(
     as_json: options.Json = False,
 ) -> None:
     """Train pilots on public data, and fit how loss and accuracy follow from model, steps and noise."""
-    given = {name: value for name, value in locals().items() if value is not None and name != "epsilon"}
+    given = {
+        name: value for name, value in locals().items() if value is not None and name != "epsilon"
+    } | options.given_options()
     with reporting(as_json) as outcome:
         if data and not public:
             raise InputError(f"data is {data}, and pilots give it no privacy: if it needs none, add --public")

@@ -1,90 +1,173 @@
-"""One client's round: reserve the budget, train, record, release."""
+"""One client's part in a run: reserve the budget, then compute, record and release."""
 
+import hashlib
+import math
+import secrets
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
+import torch
+from torch import Tensor
+
+from flip.clients.algorithms import LOCAL_ROUNDS
 from flip.clients.ledger import Entry, Ledger, Reservation
-from flip.clients.refusal import Refusal
-from flip.engine.examples import Examples
-from flip.engine.learner import Learner
-from flip.engine.optimizer import State
+from flip.clients.refusal import FinalRefusal, Refusal
+from flip.clients.statistics import centre_sum, score_totals
+from flip.engine.examples import Examples, Indices
+from flip.engine.learner import BackpropLearner
+from flip.engine.sampling import SECRET
 from flip.engine.trainer import Trainer
-from flip.protocol.messages import Proposal, Release, RoundRequest, Weights
-from flip.protocol.training_request import Receipt
+from flip.engine.units import Units
+from flip.mechanism import PrivacyPlan
+from flip.protocol.hold_out import score_shares
+from flip.protocol.messages import SUM, CentreRequest, Proposal, Release, RoundRequest, Weights
+from flip.protocol.training_request import NoPrivacy, Receipt
+
+_CENTRE = "centre"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Client:
-    """It keeps nothing in memory between rounds, so clients can share one learner."""
+    """It keeps nothing in memory between requests, so clients can share one learner."""
 
     number: int
-    size: int
+    size: int  # in units: rows, or persons
     fingerprint: str  # of its data
-    examples: Callable[[], Examples]  # called only to train
-    learner: Learner
+    examples: Callable[[], Examples]  # its rows; called only to compute a release
+    persons: Indices | None = field(default=None, repr=False)  # each row's, if the unit is the person
+    learner: BackpropLearner
     ledger: Ledger
     on_step: Callable[[], None] = lambda: None  # for the client's own screen
 
     @classmethod
-    def holding(cls, examples: Examples, **rest: Any) -> Self:
-        return cls(size=len(examples), fingerprint=examples.fingerprint(), examples=lambda: examples, **rest)
+    def holding(cls, examples: Examples, *, persons: Indices | None = None, **rest: Any) -> Self:
+        size, fingerprint = len(examples), examples.fingerprint()
+        if persons is not None:
+            units = Units.of_persons(persons)
+            grouping = units.rows.tobytes() + units.counts.tobytes()
+            size, fingerprint = len(units), hashlib.sha256(fingerprint.encode() + grouping).hexdigest()
+        return cls(size=size, fingerprint=fingerprint, examples=lambda: examples, persons=persons, **rest)
 
     def reserve(self, proposal: Proposal) -> Receipt:
         """Freeze the terms and the data for this run, and say how much of its budget is spent."""
         with self.ledger.locked():
-            entry = self.ledger.read()
-            reservation = self._reservation(entry, proposal)
-            return entry.last_receipt or reservation.terms.receipt(
-                reservation.plan, client=self.number, round=0, steps=0
-            )
+            entry, reservation = self._open(proposal)
+            return entry.last_receipt or self._receipt(reservation, round=0, steps=0, answered=())
 
     def train(self, request: RoundRequest, weights: Weights) -> Release:
         with self.ledger.locked():
-            entry = self.ledger.read()
-            reservation = self._reservation(entry, request)
-            last = entry.last_receipt
+            entry, reservation = self._open(request)
+            terms, plan, last = reservation.terms, reservation.plan, entry.last_receipt
             if last and request.round == last.round:
                 return Release(last, self.ledger.read_update())
             if last and request.round < last.round:
-                raise Refusal(f"it has already spent the budget of round {last.round}, and cannot go back")
-            release, state = self._take_steps(request, weights, reservation, last.steps if last else 0)
-            self.ledger.record(reservation, release, state)
-            return release
+                raise FinalRefusal(f"it has already spent the budget of round {last.round}, and cannot go back")
+            taken, steps = last.steps if last else 0, terms.steps_a_round(self.size)
+            if taken + steps > plan.steps:
+                raise FinalRefusal(f"its budget covers {plan.steps} steps, and another round would exceed it")
 
-    def _reservation(self, entry: Entry, request: Proposal) -> Reservation:
-        reservation = entry.reservation
-        if reservation is None:
+            self._load(weights, request.centre)
+            examples, state = self.examples(), self.ledger.read_state()
+            units, _ = self._split(reservation)
+            trainer = Trainer(
+                self.learner, examples, plan, request.optimizer, steps_taken=taken, state=state, units=units
+            )
+            del state
+            update = LOCAL_ROUNDS[terms.algorithm](trainer, self.learner.parameters, weights, steps, self.on_step)
+            receipt = self._receipt(
+                reservation, round=request.round, steps=trainer.steps_taken, answered=entry.answered
+            )
+            self.ledger.record(entry.model_copy(update={"last_receipt": receipt}), update, trainer.state())
+            return Release(receipt, update)
+
+    def centre(self, request: CentreRequest, weights: Weights) -> Release:
+        def compute(reservation: Reservation) -> Tensor:
+            plan = reservation.plan
+            multiplier = plan.centre_noise_multiplier if isinstance(plan, PrivacyPlan) else 0
+            if multiplier is None or not reservation.terms.centre:
+                raise Refusal("its budget for this run has no part for a centre")
+            self._load(weights, ())
+            return centre_sum(self.learner, self._one_row_each(self._split(reservation)[0]), request, multiplier)
+
+        return self._answer_once(_CENTRE, request, compute)
+
+    def score(self, request: RoundRequest, weights: Weights) -> Release:
+        def compute(reservation: Reservation) -> Tensor:
+            plan, terms = reservation.plan, reservation.terms
+            multiplier = plan.score_noise_multiplier if isinstance(plan, PrivacyPlan) else 0
+            share = score_shares(terms.rounds).get(request.round)
+            if multiplier is None or share is None or not terms.scores:
+                raise Refusal(f"its budget for this run has no part for scores after round {request.round}")
+            self._load(weights, request.centre)
+            held_out = self._one_row_each(self._split(reservation)[1])
+            return score_totals(self.learner, held_out, multiplier / math.sqrt(share))
+
+        return self._answer_once(_score_name(request.round), request, compute)
+
+    def _answer_once(self, name: str, request: Proposal, compute: Callable[[Reservation], Tensor]) -> Release:
+        """A repeat gets the saved answer, whatever it is sent, so its noise is never drawn twice."""
+        with self.ledger.locked():
+            entry, reservation = self._open(request)
+            if name not in entry.answered:
+                answer, answered, last = compute(reservation), (*entry.answered, name), entry.last_receipt
+                round, steps = (last.round, last.steps) if last else (0, 0)
+                receipt = self._receipt(reservation, round=round, steps=steps, answered=answered)
+                entry = entry.model_copy(update={"last_receipt": receipt, "answered": answered})
+                self.ledger.record_answer(entry, name, answer)
+            if entry.last_receipt is None:
+                raise ValueError("the ledger has an answer and no receipt")
+            return Release(entry.last_receipt, {SUM: self.ledger.read_answer(name)})
+
+    def _open(self, request: Proposal) -> tuple[Entry, Reservation]:
+        """The ledger's entry, after reserving the run if this is its first request."""
+        entry, terms = self.ledger.read(), request.terms
+        if terms.unit != (unit := "row" if self.persons is None else "person"):
+            raise Refusal(f"its unit is the {unit}, and the run's is the {terms.unit}")
+        if (reservation := entry.reservation) is None:
+            key = str(terms.privacy.seed) if isinstance(terms.privacy, NoPrivacy) else secrets.token_hex(32)
             reservation = Reservation(
                 run_id=request.run_id,
-                terms=request.terms,
-                plan=request.terms.plan(self.size),
+                terms=terms,
+                plan=terms.plan(self.size),
                 data_fingerprint=self.fingerprint,
+                split_key=key,
             )
-            self.ledger.reserve(reservation)
-        if (request.run_id, request.terms) != (reservation.run_id, reservation.terms):
+            self.ledger.record(entry := Entry(reservation=reservation), {}, {})
+        if (request.run_id, terms) != (reservation.run_id, reservation.terms):
             raise Refusal("the settings differ from those for which it reserved its budget")
         if self.fingerprint != reservation.data_fingerprint:
-            raise Refusal("its data has changed since the run began")
-        return reservation
+            raise Refusal("its data has changed since the run began. The run can go on once that is restored")
+        return entry, reservation
 
-    def _take_steps(
-        self, request: RoundRequest, weights: Weights, reservation: Reservation, taken: int
-    ) -> tuple[Release, State]:
-        terms, plan = reservation.terms, reservation.plan
-        steps = terms.steps_a_round(plan.examples)
-        if taken + steps > plan.steps:
-            raise Refusal(f"its budget covers {plan.steps} steps, and another round would exceed it")
+    def _split(self, reservation: Reservation) -> tuple[Units, Units]:
+        """The units that are trained on, and those that are held out."""
+        units = Units.of_rows(self.size) if self.persons is None else Units.of_persons(self.persons)
+        training, held_out = reservation.terms.hold_out(self.size).split(reservation.split_key, self.size)
+        return units.select(training), units.select(held_out)
 
+    def _one_row_each(self, units: Units) -> Examples:
+        return self.learner.prepare(self.examples()).select(units.one_row_each(SECRET))
+
+    def _load(self, weights: Weights, centre: tuple[float, ...]) -> None:
         self.learner.parameters.load(weights)
-        trainer = Trainer(
-            self.learner, self.examples(), plan, request.optimizer, steps_taken=taken, state=self.ledger.read_state()
+        if centre:
+            self.learner.encoder.centre.copy_(torch.tensor(centre))
+
+    def _receipt(self, reservation: Reservation, *, round: int, steps: int, answered: tuple[str, ...]) -> Receipt:
+        terms = reservation.terms
+        share = sum(share for after, share in score_shares(terms.rounds).items() if _score_name(after) in answered)
+        receipt = terms.receipt(
+            reservation.plan,
+            client=self.number,
+            round=round,
+            steps=steps,
+            centred=_CENTRE in answered,
+            score_share=share,
         )
-        for _ in range(steps):
-            trainer.step()
-            self.on_step()
-        receipt = terms.receipt(plan, client=self.number, round=request.round, steps=trainer.steps_taken)
-        state = trainer.state()
-        del trainer  # frees the optimiser's moments before the update is formed
-        trained = self.learner.parameters.snapshot()
-        return Release(receipt, {name: tensor.sub_(weights[name]) for name, tensor in trained.items()}), state
+        precision = self.learner.precision_in_use(private=receipt.epsilon is not None)
+        return receipt.model_copy(update={"backend": self.learner.kernels.backend, "precision": precision})
+
+
+def _score_name(round: int) -> str:
+    return f"scores-{round}"

@@ -1,4 +1,4 @@
-"""A client's durable record of one run: the budget reserved, the steps taken and the last reply.
+"""A client's durable record of one run: the budget reserved, the steps taken and the saved replies.
 
 They are one file, replaced atomically before a reply is sent. So a round either has a saved reply, which every
 repeat gets, or never left the client and can be redone at no charge.
@@ -13,17 +13,20 @@ from typing import Any, Literal
 
 import torch
 from filelock import FileLock
+from pydantic import Field
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from flip.clients.refusal import Refusal
+from flip.clients.refusal import FinalRefusal, Refusal
+from flip.config.record import Record
 from flip.engine.optimizer import State
 from flip.mechanism import Plan
-from flip.protocol.messages import Release, Weights
-from flip.protocol.training_request import Receipt, Record, Terms
+from flip.protocol.messages import Weights
+from flip.protocol.training_request import Receipt, Terms
 from flip.storage import replacing
 
-_STATE = "state/"  # sets the trainer's secrets apart from the tensors of the reply
+# These set the trainer's secrets, and the saved centre and scores, apart from the tensors of the last round's reply.
+_STATE, _ANSWER = "state/", "answer/"
 _ENTRY = ""  # among the checksums, where no tensor has this name
 
 
@@ -34,12 +37,14 @@ class Reservation(Record):
     terms: Terms
     plan: Plan
     data_fingerprint: str
+    split_key: str = Field("", repr=False)  # secret; it decides which units are held out
 
 
 class Entry(Record):
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 2
     reservation: Reservation | None = None
     last_receipt: Receipt | None = None
+    answered: tuple[str, ...] = ()  # the centre and the scores that it has released
 
 
 class Ledger:
@@ -57,7 +62,7 @@ class Ledger:
     def locked(self) -> FileLock:
         """Copies of one run folder share their ledgers, and must not both spend from them."""
         if not self.exists():
-            raise Refusal(
+            raise FinalRefusal(
                 "its ledger is missing, so the budget already spent is unknown. A simulation resumes as the user, on "
                 "the machine and with the FLIP_STATE_DIR that started it; if a copy of it finished, its budget is gone"
             )
@@ -71,21 +76,24 @@ class Ledger:
             return Entry.model_validate_json(entry)
 
     def read_update(self) -> Weights:
-        return self._read_tensors(lambda name: not name.startswith(_STATE))
+        return self._read_tensors(lambda name: not name.startswith((_STATE, _ANSWER)))
 
     def read_state(self) -> State:
         state = self._read_tensors(lambda name: name.startswith(_STATE))
         return {name.removeprefix(_STATE): tensor for name, tensor in state.items()}
 
-    def reserve(self, reservation: Reservation) -> None:
-        self._write(Entry(reservation=reservation), {})
+    def read_answer(self, name: str) -> torch.Tensor:
+        return self._read_tensors(lambda stored: stored == _ANSWER + name)[_ANSWER + name].clone()
 
-    def record(self, reservation: Reservation, release: Release, state: State) -> None:
-        tensors = release.update | {_STATE + name: tensor for name, tensor in state.items()}
-        self._write(Entry(reservation=reservation, last_receipt=release.receipt), tensors)
+    def record(self, entry: Entry, update: Weights, state: State) -> None:
+        answers = self._read_tensors(lambda name: name.startswith(_ANSWER))
+        self._write(entry, answers | update | {_STATE + name: tensor for name, tensor in state.items()})
+
+    def record_answer(self, entry: Entry, name: str, answer: torch.Tensor) -> None:
+        self._write(entry, self._read_tensors(lambda _: True) | {_ANSWER + name: answer})
 
     def _write(self, entry: Entry, tensors: Weights) -> None:
-        text = entry.model_dump_json()
+        text = entry.model_copy(update={"format_version": Entry().format_version}).model_dump_json()
         checksums = {_ENTRY: zlib.crc32(text.encode())} | {name: _checksum(each) for name, each in tensors.items()}
         with replacing(self._path) as draft:
             save_file(tensors, draft, metadata={"entry": text, "checksums": json.dumps(checksums)})

@@ -9,11 +9,12 @@ import torch
 from flip.clients.refusal import Refusal
 from flip.engine.settings import OptimizerSettings
 from flip.errors import InputError
-from flip.mechanism import Adjacency, Budget
+from flip.mechanism import Adjacency, Budget, Unit
 from flip.models import hub
 from flip.models.usage import checkpoint_in
 from flip.protocol.messages import Blueprint
 from flip.protocol.training_request import Privacy, Terms
+from flip.storage import user_path
 
 # Outside these the noise could underflow or overflow in float32.
 MIN_CLIP_NORM, MAX_CLIP_NORM = 1e-6, 1e12
@@ -28,22 +29,27 @@ _HUB_NAME = re.compile(r"([A-Za-z0-9][\w.-]{0,95}/)?[A-Za-z0-9][\w.-]{0,95}", re
 class Policy:
     cap: Budget  # over all runs
     adjacency: Adjacency = "add-remove"
+    unit: Unit = "row"
     allow_no_privacy: bool = False
     hub_models: tuple[str, ...] | None = None  # None allows any
     model_folders: tuple[Path, ...] = ()  # a request names one by its last part alone
     device: torch.device
     token_budget: int | None = None
 
-    def check(self, terms: Terms, optimizer: OptimizerSettings, blueprint: Blueprint) -> None:
+    def check(self, terms: Terms, optimizer: OptimizerSettings | None, blueprint: Blueprint) -> None:
         self._check_privacy(terms)
-        if not (
+        if terms.unit != self.unit:
+            remedy = "give flip submit --person-column" if self.unit == "person" else "leave --person-column out"
+            raise Refusal(f"it keeps its account by the {self.unit}, and the run's unit is the {terms.unit}: {remedy}")
+        if optimizer is None and terms.algorithm == "fedavg":
+            raise Refusal("the request has no optimiser for its local steps")
+        if optimizer and not (
             0 < optimizer.learning_rate <= MAX_SETTING
             and 0 <= optimizer.momentum < 1
             and 0 <= optimizer.weight_decay <= MAX_SETTING
         ):
             raise Refusal("the optimiser's learning rate, momentum or weight decay is out of range")
-        if any(abs(value) > MAX_SETTING for value in blueprint.recipe.centre):
-            raise Refusal("the head's centre is out of range")
+        check_centre(blueprint.recipe.centre)
         recipe = blueprint.recipe
         most = MAX_REPEATS_OF_HEAD if recipe.train == "head" else MAX_REPEATS
         if recipe.learner == "forward" and recipe.repeats > most:
@@ -60,7 +66,7 @@ class Policy:
             return folder
         if Path(blueprint.model).exists():  # a name on the hub can read as a relative path too
             raise InputError("a file or folder of that name is in the way: start flip client in another directory")
-        return hub.model_folder(blueprint.model, weights=True)
+        return hub.model_folder(blueprint.model, weights=True, revision=blueprint.revision)
 
     def _check_privacy(self, terms: Terms) -> None:
         privacy = terms.privacy
@@ -85,13 +91,18 @@ class Policy:
         return None
 
 
+def check_centre(centre: tuple[float, ...]) -> None:
+    if any(abs(value) > MAX_SETTING for value in centre):
+        raise Refusal("the head's centre is out of range")
+
+
 def allowed_models(listed: str | None) -> tuple[tuple[str, ...] | None, tuple[Path, ...]]:
     """The hub names and the folders in a list with commas."""
     if listed is None:
         return None, ()
     entries = [entry.strip() for entry in listed.split(",")]
     names = tuple(entry for entry in entries if _HUB_NAME.fullmatch(entry) and not Path(entry).is_dir())
-    folders = tuple(Path(entry).expanduser().absolute() for entry in entries if entry not in names)
+    folders = tuple(user_path(entry).absolute() for entry in entries if entry not in names)
     for folder in folders:
         if not (checkpoint_in(folder) / "config.json").is_file():
             raise InputError(f"models lists {folder}, which is neither a name on the hub nor a checkpoint's folder")

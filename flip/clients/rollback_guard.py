@@ -6,8 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from flip.clients.site_ledger import Account, LedgerDamage
-from flip.protocol.training_request import Record
-from flip.storage import replace_private_text, state_home
+from flip.config.record import Record
+from flip.storage import replace_private_text, state_home, user_path
 
 logger = logging.getLogger(__name__)
 
@@ -18,11 +18,11 @@ class _Note(Record):
     run_ids: frozenset[str]
 
 
-class Witness:
+class RollbackGuard:
     def __init__(self, identity: bytes, folder: Path, data: Path | None) -> None:
         """`identity` stands for the deployment and the site's name in it."""
         self._file = state_home() / "sites" / f"{hashlib.sha256(identity).hexdigest()[:32]}.json"
-        self._folder, self._data = folder, data and data.expanduser().resolve()
+        self._folder, self._data = folder, data and user_path(data).resolve()
 
     def check(self, account: Account) -> None:
         for file in self._file.parent.glob("*.json"):

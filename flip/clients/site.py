@@ -6,27 +6,40 @@ import shutil
 from collections.abc import Callable
 from datetime import UTC, datetime
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from flip import formatting
 from flip.clients.client import Client
 from flip.clients.ledger import Ledger
-from flip.clients.policy import Policy
-from flip.clients.refusal import Refusal
+from flip.clients.policy import Policy, check_centre
+from flip.clients.refusal import FinalRefusal, Refusal
 from flip.clients.site_data import SiteData
 from flip.clients.site_ledger import Account, Charge, LedgerDamage, SiteLedger
 from flip.clients.site_model import SiteModel
 from flip.engine.examples import Examples
+from flip.engine.recipe import Precision
 from flip.engine.stream import buffer_bytes, check_buffers_fit
 from flip.errors import InputError
-from flip.mechanism import Budget
-from flip.protocol.messages import Blueprint, Introduction, Proposal, Release, RoundRequest, Weights, check_tensors
-from flip.protocol.training_request import Privacy, Receipt
+from flip.kernels import load_kernels
+from flip.protocol.messages import (
+    Blueprint,
+    CentreRequest,
+    Introduction,
+    Proposal,
+    Release,
+    RoundRequest,
+    Weights,
+    check_tensors,
+)
+from flip.protocol.training_request import Receipt
+from flip.storage import sweep
 
 # Whether training fails could depend on the rows, and a failed round is free. So the server gets few tries: so many
 # errors until the site is restarted, and so many attempts in a row in one run, however they ended.
 MOST_FAILURES, MOST_ATTEMPTS = 3, 6
 MOST_OPEN_RUNS = 16  # each keeps a reply and its noise on disk
+
+Request = TypeVar("Request", bound=Proposal)
 
 logger = logging.getLogger(__name__)
 
@@ -41,20 +54,25 @@ class Site:
         self._on_charge = on_charge
         self._model: SiteModel | None = None
         self._failures = 0
-        account = ledger.read().with_policy(policy.cap, policy.adjacency)
-        outdated = [run.run_id for run in account.runs if not run.ended and run.data != data.fingerprint]
-        for run_id in outdated:
-            logger.warning("The data has changed, which ends run %s. Its budget stays spent", run_id)
-        ledger.write(account.with_change(outdated, ended="its data has changed since the run began"))
+        self._precision: Precision | None = None
+        account = ledger.read().with_policy(policy.cap, policy.adjacency, policy.unit)
+        for run in account.runs:
+            if not (run.ended or self._has_data_of(run)):
+                logger.warning("The data has changed, so run %s is refused until that is undone", run.run_id)
+        ledger.write(account)
+        sweep(ledger.folder)
 
     def introduce(self) -> Introduction:
         account = self._account()
         return Introduction(
-            examples=len(self._data.split),
+            examples=self._data.size,
             cap=self._policy.cap,
             adjacency=self._policy.adjacency,
+            unit=self._policy.unit,
             epsilon_spent=account.epsilon_spent,
             delta_spent=account.delta_spent,
+            backend=(self._model.learner.kernels if self._model else load_kernels(self._policy.device)).backend,
+            precision=self._precision,
         )
 
     def check(self, proposal: Proposal) -> Introduction:
@@ -66,30 +84,57 @@ class Site:
         return self._client(proposal, self._admit(proposal)).reserve(proposal)
 
     def train(self, request: RoundRequest, weights: Weights) -> Release:
-        model = self._admit(request)
-        if fault := check_tensors(weights, like=model.learner.parameters.named):
-            raise Refusal(f"the model that it was sent {fault}")
-        logger.info("Run %s, round %d of %d", request.run_id, request.round, request.terms.rounds)
-        try:
-            release = self._client(request, model).train(request, weights)
-        except Refusal:
-            raise
-        except Exception:
-            self._failures += 1
-            raise
-        account = self._account()
-        if (charge := account.find(request.run_id)) and charge.round < request.round:  # a repeat proves nothing
-            self._ledger.write(account.with_change([request.run_id], round=request.round, attempts=0))
-        epsilon = release.receipt.epsilon
-        spent = "NO PRIVACY" if epsilon is None else f"epsilon {formatting.rounded_up(epsilon)}"
-        logger.info("Releasing round %d: %d steps so far, %s", request.round, release.receipt.steps, spent)
-        return release
+        return self._release(
+            Client.train, f"round {request.round} of {request.terms.rounds}", request, weights, request.centre
+        )
+
+    def centre(self, request: CentreRequest, weights: Weights) -> Release:
+        return self._release(Client.centre, "the centre", request, weights, request.anchor)
+
+    def score(self, request: RoundRequest, weights: Weights) -> Release:
+        return self._release(Client.score, f"the scores after round {request.round}", request, weights, request.centre)
 
     def close(self, proposal: Proposal) -> Introduction:
         """Frees the run's disk and memory, and none of its budget."""
         self._ledger.write(self._account().with_change([proposal.run_id], ended="the run has finished"))
         self._unload()
         return self.introduce()
+
+    def _release(
+        self,
+        compute: Callable[[Client, Request, Weights], Release],
+        what: str,
+        request: Request,
+        weights: Weights,
+        centre: tuple[float, ...],
+    ) -> Release:
+        model = self._admit(request)
+        if fault := check_tensors(weights, like=model.learner.parameters.named):
+            raise Refusal(f"the model that it was sent {fault}")
+        check_centre(centre)
+        if len(centre) not in (0, model.learner.encoder.width):
+            raise Refusal("the centre that it was sent does not have the model's width")
+        logger.info("Run %s: computing %s", request.run_id, what)
+        model.restore_centre()
+        client = self._client(request, model)
+        try:
+            release = compute(client, request, weights)
+        except Refusal:
+            raise
+        except Exception:
+            self._failures += 1
+            raise
+        receipt, account, answers = release.receipt, self._account(), len(client.ledger.read().answered)
+        # A repeat proves nothing, so only a new release clears the count of attempts.
+        if (charge := account.find(request.run_id)) and (charge.round < receipt.round or charge.answers < answers):
+            self._ledger.write(account.with_change([request.run_id], round=receipt.round, answers=answers, attempts=0))
+        self._precision = receipt.precision
+        spent = "NO PRIVACY" if receipt.epsilon is None else f"epsilon {formatting.rounded_up(receipt.epsilon)}"
+        logger.info("Releasing %s: %d steps so far, %s", what, receipt.steps, spent)
+        return release
+
+    def _has_data_of(self, charge: Charge) -> bool:
+        return self._data.matches(charge.data, charge.settings["blueprint"]["label_names"])
 
     def _admit(self, proposal: Proposal) -> SiteModel:
         """The grounds for refusing a run. None of this reads a row."""
@@ -102,16 +147,18 @@ class Site:
         account = self._account()
         if charge := account.find(proposal.run_id):
             if charge.ended:
-                raise Refusal(charge.ended)
+                raise FinalRefusal(charge.ended)
+            if not self._has_data_of(charge):
+                raise Refusal("its data has changed since the run began. The run can go on once that is restored")
             if _settings(Proposal.model_validate(charge.settings)) != _settings(proposal):
                 raise Refusal("the settings differ from those for which it reserved its budget")
             account.check_room(None)
             return self._load(blueprint)
-        account.check_room(_budget(proposal))
+        account.check_room(proposal.terms.budget)
         if sum(not run.ended for run in account.runs) >= MOST_OPEN_RUNS:
             raise Refusal(f"it has {MOST_OPEN_RUNS} unfinished runs: its owner must end some")
         try:
-            plan, model = proposal.terms.plan(len(self._data.split)), self._load(blueprint)
+            plan, model = proposal.terms.plan(self._data.size), self._load(blueprint)
             weights = model.learner.parameters.values
             check_buffers_fit(plan, weights=len(weights), device=self._policy.device)
         except InputError as error:
@@ -125,24 +172,28 @@ class Site:
         return model
 
     def _client(self, proposal: Proposal, model: SiteModel) -> Client:
+        ledger, charge = self._run_ledger(proposal, model.blueprint)
         return Client(
             number=proposal.client,
-            size=len(self._data.split),
+            size=self._data.size,
             # Of the text: the server's tokenizer could make that of the tokens change for one chosen word.
-            fingerprint=self._data.fingerprint,
+            fingerprint=charge.data,
+            persons=self._data.split.persons,
             examples=partial(self._open_rows, proposal.run_id, model),
             learner=model.learner,
-            ledger=self._run_ledger(proposal, model.blueprint),
+            ledger=ledger,
         )
 
-    def _run_ledger(self, proposal: Proposal, blueprint: Blueprint) -> Ledger:
+    def _run_ledger(self, proposal: Proposal, blueprint: Blueprint) -> tuple[Ledger, Charge]:
         """Charges the run, if this is its first request."""
         account, ledger = self._account(), Ledger(self._ledger.run_file(proposal.run_id))
         if charge := account.find(proposal.run_id):
-            last = ledger.read().last_receipt
-            if (last.round if last else 0) < charge.round:
+            entry = ledger.read()
+            if (entry.last_receipt.round if entry.last_receipt else 0) < charge.round or len(
+                entry.answered
+            ) < charge.answers:
                 raise Refusal("its ledger has lost a round of this run, so the budget already spent is unknown")
-            return ledger
+            return ledger, charge
         if ledger.exists() and ledger.read().reservation:
             raise Refusal("its ledger has lost this run, so the budget already spent is unknown")
         ledger.create()  # first, so that a charged run whose file is missing has lost it
@@ -150,20 +201,20 @@ class Site:
             run_id=proposal.run_id,
             reserved_at=datetime.now(UTC).replace(microsecond=0),
             model=blueprint.model,
-            budget=_budget(proposal),
+            budget=proposal.terms.budget,
             settings=_settings(proposal),
             data=self._data.fingerprint,
         )
         self._ledger.write(account := account.with_charge(charge))
         self._on_charge(account)
         logger.info("Reserved run %s. %s", proposal.run_id, account.sentence())
-        return ledger
+        return ledger, charge
 
     def _open_rows(self, run_id: str, model: SiteModel) -> Examples:
         """The only way to the rows. The attempt is on disk first, as it may end in a crash."""
         account = self._account()
         if (charge := account.find(run_id)) is None or charge.attempts >= MOST_ATTEMPTS:
-            raise Refusal(f"it has begun {MOST_ATTEMPTS} rounds of this run in a row and finished none")
+            raise FinalRefusal(f"it has begun {MOST_ATTEMPTS} rounds of this run in a row and finished none")
         self._ledger.write(account.with_change([run_id], attempts=charge.attempts + 1))
         return model.examples
 
@@ -190,11 +241,6 @@ class Site:
         if self._model:
             self._model = None
             gc.collect()  # a model has cycles, and two may not fit on the device
-
-
-def _budget(proposal: Proposal) -> Budget | None:
-    privacy = proposal.terms.privacy
-    return privacy.budget if isinstance(privacy, Privacy) else None
 
 
 def _settings(proposal: Proposal) -> dict[str, Any]:

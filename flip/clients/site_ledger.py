@@ -18,10 +18,10 @@ from pydantic import BaseModel, ConfigDict, Field
 from flip import formatting
 from flip.clients.refusal import Refusal
 from flip.errors import InputError, RunError
-from flip.mechanism import Adjacency, Budget
+from flip.mechanism import Adjacency, Budget, Unit
 from flip.storage import replace_private_text
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RUN_ID = "^[0-9a-f]{32}$"
 
 
@@ -43,13 +43,15 @@ class Charge(_Stored):
     settings: dict[str, Any]  # all that the server asked for
     data: str  # a digest of the rows
     round: int = 0  # the last that it released, which shows up a run file that was put back from a copy
-    attempts: int = 0  # at a round, since then
+    answers: int = 0  # the centre and scores that it has released, for the same purpose
+    attempts: int = 0  # at a release, since the last new one
     ended: str | None = None  # why it takes no more requests
 
 
 class Account(_Stored):
     cap: Budget | None = None  # None until the site first starts
     adjacency: Adjacency | None = None
+    unit: Unit = "row"
     runs: tuple[Charge, ...] = ()
 
     @property
@@ -88,13 +90,18 @@ class Account(_Stored):
         runs = tuple(run.model_copy(update=changes) if run.run_id in chosen else run for run in self.runs)
         return self.model_copy(update={"runs": runs})
 
-    def with_policy(self, cap: Budget, adjacency: Adjacency) -> Self:
+    def with_policy(self, cap: Budget, adjacency: Adjacency, unit: Unit = "row") -> Self:
         if adjacency != self.adjacency and any(run.budget for run in self.runs):
             raise InputError(
                 f"adjacency is {adjacency!r}, but this site has spent under {self.adjacency!r}, and epsilons under "
                 f"the two cannot be added: give --adjacency {self.adjacency}"
             )
-        return self.model_copy(update={"cap": cap, "adjacency": adjacency})
+        if unit != self.unit and any(run.budget for run in self.runs):
+            remedy = "leave --person-column out" if unit == "person" else "give --person-column"
+            raise InputError(
+                f"this site has spent by the {self.unit}, and epsilons of two units cannot be added: {remedy}"
+            )
+        return self.model_copy(update={"cap": cap, "adjacency": adjacency, "unit": unit})
 
     def facts(self) -> dict[str, Any]:
         """After a run without privacy no epsilon holds, so none is given."""
@@ -105,6 +112,7 @@ class Account(_Stored):
             "delta_spent": self.delta_spent if holds else None,
             "delta_cap": self.cap and self.cap.delta,
             "adjacency": self.adjacency,
+            "unit": self.unit,
             "runs": [
                 run.model_dump(mode="json", include={"run_id", "reserved_at", "model", "ended"})
                 | {"epsilon": run.budget and run.budget.epsilon, "delta": run.budget and run.budget.delta}
@@ -116,13 +124,14 @@ class Account(_Stored):
         if self.cap is None:
             return "Nothing is spent, and flip client has set no cap yet."
         if not self.runs:
-            return f"Nothing is spent of epsilon {self.cap.epsilon:g} and delta {self.cap.delta:g} ({self.adjacency})."
+            cap = f"epsilon {self.cap.epsilon:g} and delta {self.cap.delta:g}"
+            return f"Nothing is spent of {cap} ({self.adjacency}, for each {self.unit})."
         unprotected = f" {self.runs_without_privacy} had NO PRIVACY, so no epsilon holds for the rows that they read."
         return (
-            f"{len(self.runs)} run{'s' * (len(self.runs) != 1)} spent "
+            f"{formatting.counted(len(self.runs), 'run')} spent "
             f"epsilon {formatting.rounded_up(self.epsilon_spent)} of {self.cap.epsilon:g} and "
             f"delta {formatting.small_up(self.delta_spent)} of {self.cap.delta:g} "
-            f"({self.adjacency}).{unprotected * bool(self.runs_without_privacy)}"
+            f"({self.adjacency}, for each {self.unit}).{unprotected * bool(self.runs_without_privacy)}"
         )
 
     def _totals(self, *extra: Budget) -> tuple[Fraction, Fraction]:

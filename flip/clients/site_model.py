@@ -15,7 +15,6 @@ from flip.clients.refusal import Refusal
 from flip.clients.site_data import SiteData
 from flip.data.task import Split
 from flip.engine.examples import Examples, offsets_of
-from flip.objectives import Classes, Score
 from flip.protocol.messages import Blueprint
 
 logger = logging.getLogger(__name__)
@@ -39,7 +38,7 @@ class SiteModel:
             self._checkpoint = Checkpoint(vetted, blueprint.max_length)
             assembly = assemble(
                 self._checkpoint,
-                Classes(blueprint.label_names) if blueprint.label_names else Score(),
+                blueprint.objective,
                 blueprint.recipe,
                 seed=0,
                 device=policy.device,
@@ -50,6 +49,11 @@ class SiteModel:
             self._template += json.dumps(blueprint.label_names)
         self.learner = assembly.learner
         self._config = assembly.model.config
+        self._centre = self.learner.encoder.centre.clone()
+
+    def restore_centre(self) -> None:
+        """To the blueprint's, so that one request's centre does not outlast it."""
+        self.learner.encoder.centre.copy_(self._centre)
 
     @cached_property
     def examples(self) -> Examples:

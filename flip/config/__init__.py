@@ -1,16 +1,8 @@
 """The request for a run, and its options as flags, TOML keys and Python arguments."""
 
-from flip.config.run_config import (
-    DEFAULT_BATCH_SIZE,
-    DEFAULT_DELTA,
-    DEFAULT_EPSILON,
-    DEMO_MODEL,
-    FILE_JOINER,
-    GLUE_MODEL,
-    Partition,
-    RunConfig,
-    TaskName,
-)
+from flip.config.fields import DEFAULT_BATCH_SIZE, DEFAULT_DELTA, DEFAULT_EPSILON, Partition, TaskName
+from flip.config.options import options_of
+from flip.config.run_config import DEMO_MODEL, FILE_JOINER, GLUE_MODEL, RunConfig
 
 __all__ = [
     "DEFAULT_BATCH_SIZE",
@@ -19,7 +11,10 @@ __all__ = [
     "DEMO_MODEL",
     "FILE_JOINER",
     "GLUE_MODEL",
+    "OPTIONS",
     "Partition",
     "RunConfig",
     "TaskName",
 ]
+
+OPTIONS = options_of(RunConfig)

@@ -1,121 +1,151 @@
-"""Makes a task of a user's files."""
+"""Makes a task of a user's files, or of tables given from Python."""
 
+import hashlib
+import json
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import combinations
-from pathlib import Path
 
 import numpy as np
 
 from flip.data.files.labels import sorted_names
 from flip.data.files.reading import Reading, read_file
-from flip.data.files.table import Layout
+from flip.data.files.table import Layout, Source, source_name
 from flip.data.task import Split, Task
-from flip.errors import InputError
-from flip.objectives import Classes
+from flip.errors import InputError, MissingColumn
+from flip.objectives import Objective, objective_named
 
-HELD_OUT_SHARE = 0.1
+ONE_ROW = "The guarantee is for one row: repeated rows, or several rows from one person, weaken it"
 
 logger = logging.getLogger(__name__)
 
 
-def load_files(files: Sequence[Path], eval_data: Path | None, layout: Layout) -> Task:
-    """Several files are a client each. The title and warnings are stored, so they draw only on names and sizes."""
-    readings = {file: _read_aloud(file, layout) for file in files}
-    title = ", ".join(file.name for file in files[:3]) + (f" and {len(files) - 3} more" if len(files) > 3 else "")
-    label_names = _label_names(readings, layout)
-    parts = _parts(readings, label_names)
-    warnings = ["The guarantee is for one row: repeated rows, or several rows from one person, weaken it"]
-    if not layout.labels:
+def load_files(sources: Sequence[Source], eval_data: "Source | None", layout: Layout) -> Task:
+    """Several sources are a client each. The title and warnings are stored, so they draw only on public names."""
+    names, readings = list(map(source_name, sources)), [read_aloud(source, layout) for source in sources]
+    title = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+    objective = objective_for(layout, _label_names(names, readings, layout))
+    train = _training_rows(readings, objective)
+    warnings = [] if layout.person_column else [ONE_ROW]
+    if objective.label_names and not layout.labels:
         warnings.append(f"The label names were read from {title} and are treated as public: --labels declares them")
-
-    if eval_data is None:
-        rows = sum(map(len, parts))
-        parts, held_out = zip(*map(_hold_out, parts), strict=True)
-        if not len(evaluation := Split.joined(held_out)):
-            raise InputError(f"{title} has too few examples to hold any out: add rows, or give --eval-data")
-        warnings.append(
-            f"{len(evaluation)} of the {rows} rows of {title} are held out for evaluation and are not protected: "
-            "metrics and the model draw on them with no noise. --eval-data gives public rows instead"
-        )
-    else:
-        evaluation = _read_evaluation(eval_data, replace(layout, labels=label_names), Split.joined(parts))
-        warnings.append(
-            f"The rows of {eval_data.name} are not protected: metrics and the model draw on them with no noise"
-        )
+    digests, evaluation = tuple(_digest(reading) for reading in readings), {}
+    if eval_data is not None:
+        evaluation[""] = _read_evaluation(eval_data, layout, objective, readings)
+        warnings.append(public_rows_warning(name := source_name(eval_data)))
+        if shared := len(set(evaluation[""].rows()) & set(train.rows())):
+            logger.warning("%s: %d of its texts are in the training data too", name, shared)
+            warnings.append(f"Some texts of {name} are in the training data too, and so those are not protected")
     return Task(
         title=title,
-        objective=Classes(label_names),
-        train=Split.joined(parts, owned=len(files) > 1 or layout.client_column is not None),
-        evaluation={"": evaluation},
+        objective=objective,
+        train=train,
+        evaluation=evaluation,
         warnings=tuple(warnings),
-        notices=tuple(f"{file.name}: {notice}" for file, reading in readings.items() for notice in reading.notices),
+        notices=tuple(
+            f"{name}: {notice}" for name, each in zip(names, readings, strict=True) for notice in each.notices
+        ),
+        digests=digests,
     )
 
 
-def _read_aloud(path: Path, layout: Layout) -> Reading:
-    reading = read_file(path, layout)
+def public_rows_warning(name: str) -> str:
+    return f"The rows of {name} are not protected: metrics and the model draw on them with no noise"
+
+
+def read_aloud(source: Source, layout: Layout) -> Reading:
+    """Its notices go to the owner's terminal."""
+    reading = read_file(source, layout)
     for notice in reading.notices:
-        logger.warning("%s: %s", path.name, notice)
+        logger.warning("%s: %s", source_name(source), notice)
     return reading
 
 
-def _label_names(readings: dict[Path, Reading], layout: Layout) -> tuple[str, ...]:
+def objective_for(layout: Layout, label_names: tuple[str, ...]) -> Objective:
+    return objective_named(layout.objective, label_names, layout.score_range)
+
+
+def split_of(reading: Reading, objective: Objective) -> Split:
+    """With the reading's classes numbered as in the objective."""
+    own = objective_named(objective.name, reading.label_names, objective.score_range)
+    numbers = {name.casefold(): number for number, name in enumerate(objective.label_names)}
+    positions = [numbers[name.casefold()] for name in reading.label_names]
+    labels = own.renumbered(own.encode(reading.labels), positions, len(numbers))
+    return Split(reading.texts, labels, persons=np.array(reading.persons) if reading.persons else None)
+
+
+def _label_names(names: list[str], readings: list[Reading], layout: Layout) -> tuple[str, ...]:
     """One client's file may lack some classes, but two files that share none were labelled in different words."""
-    each = [reading.label_names for reading in readings.values()]
-    names = each[0] if layout.labels or len(each) == 1 else sorted_names([name for own in each for name in own])
-    if len(names) < 2:
-        raise InputError(
-            f"{next(iter(readings))} has only one class: check --label-column, or list every class with --labels"
-        )
-    keys = {file: frozenset(map(str.casefold, reading.label_names)) for file, reading in readings.items()}
-    for (one, own), (other, theirs) in combinations(keys.items(), 2):
+    each = [reading.label_names for reading in readings]
+    classes = each[0] if layout.labels or len(each) == 1 else sorted_names([name for own in each for name in own])
+    if layout.objective == "classes" and len(classes) < 2:
+        raise InputError(f"{names[0]} has only one class: check --label-column, or list every class with --labels")
+    keys = [frozenset(map(str.casefold, own)) for own in each]
+    for (own, one), (theirs, other) in combinations(dict(zip(keys, names, strict=True)).items(), 2):
         if min(len(own), len(theirs)) > 1 and own.isdisjoint(theirs):
             raise InputError(
                 f"{other} shares no label with {one}: spell the classes alike, or list them all with --labels"
             )
-    if len(set(keys.values())) > 1:
-        listed = "; ".join(f"{file.name} has {', '.join(each.label_names)}" for file, each in readings.items())
-        logger.warning("The files' labels differ, and make %d classes in all: %s", len(names), listed)
-    return names
+    if len(set(keys)) > 1:
+        listed = "; ".join(f"{name} has {', '.join(own)}" for name, own in zip(names, each, strict=True))
+        logger.warning("The files' labels differ, and make %d classes in all: %s", len(classes), listed)
+    return classes
 
 
-def _parts(readings: dict[Path, Reading], label_names: tuple[str, ...]) -> tuple[Split, ...]:
-    """A part for each file, or for each client that the file names."""
-    if len({len(reading.texts) for reading in readings.values()}) > 1:
+def _training_rows(readings: list[Reading], objective: Objective) -> Split:
+    """All rows. Where the files or a column say who holds each, one client's rows stand together."""
+    if len({len(reading.texts) for reading in readings}) > 1:
         raise InputError("of the data files, some have pairs and others single texts: give all the same columns")
-    splits = tuple(_split(reading, label_names) for reading in readings.values())
-    if len(splits) > 1:
-        own_texts = [set(zip(*split.columns, strict=True)) for split in splits]
-        if shared := sum(map(len, own_texts)) - len(set().union(*own_texts)):
-            logger.warning("%d texts are in another client's file too, and each copy weakens the guarantee", shared)
-    clients = np.array(next(iter(readings.values())).clients)
-    if not len(clients):
-        return splits
-    return tuple(splits[0].select(np.flatnonzero(clients == client)) for client in range(clients.max() + 1))
-
-
-def _split(reading: Reading, label_names: tuple[str, ...]) -> Split:
-    numbers = {name.casefold(): number for number, name in enumerate(label_names)}
-    renumbered = np.array([numbers[name.casefold()] for name in reading.label_names], dtype=np.int64)
-    return Split(reading.texts, renumbered[reading.labels])
-
-
-def _hold_out(whole: Split) -> tuple[Split, Split]:
-    """Chosen from the number of rows alone: balancing classes would let one row decide which others are trained on."""
-    order = np.random.default_rng(0).permutation(len(whole))
-    count = min(max(1, int(len(whole) * HELD_OUT_SHARE)), len(whole) - 1)
-    return whole.select(np.sort(order[count:])), whole.select(np.sort(order[:count]))
-
-
-def _read_evaluation(path: Path, layout: Layout, training: Split) -> Split:
-    reading = _read_aloud(path, replace(layout, client_column=None))
-    if len(reading.texts) != len(training.columns):
+    parts = [split_of(reading, objective) for reading in readings]
+    whole = Split.joined(parts, owned=len(parts) > 1)
+    if len(parts) > 1 and (shared := sum(len(set(part.rows())) for part in parts) - len(set(whole.rows()))):
+        logger.warning("%d texts are in another client's file too, and each copy weakens the guarantee", shared)
+    if readings[0].persons:
+        identifiers = [reading.person_names[person] for reading in readings for person in reading.persons]
+        numbers = {name: number for number, name in enumerate(sorted(set(identifiers)))}
+        whole = replace(whole, persons=np.array([numbers[name] for name in identifiers]))
+    if readings[0].clients:
+        clients = np.array(readings[0].clients)
+        whole = replace(whole, clients=clients).select(np.argsort(clients, kind="stable"))
+    if whole.persons is None or whole.clients is None:
+        return whole
+    if len(set(zip(whole.persons.tolist(), whole.clients.tolist(), strict=True))) > len(whole.units()):
         raise InputError(
-            f"of data and eval_data {path}, one has pairs and the other single texts: give both the same columns"
+            "a person has rows at several clients, whose epsilons would add up. Move each person's rows to one "
+            "client or, if the clients only happen to use the same identifiers, make those differ"
         )
-    trained_on = set(zip(*training.columns, strict=True))
-    if shared := sum(texts in trained_on for texts in zip(*reading.texts, strict=True)):
-        logger.warning("%s: %d rows are in the training data too, and metrics on them have no noise", path.name, shared)
-    return _split(reading, reading.label_names)
+    return whole
+
+
+def _read_evaluation(source: Source, layout: Layout, objective: Objective, training: list[Reading]) -> Split:
+    name = source_name(source)
+    layout = replace(layout, labels=objective.label_names or None, client_column=None)
+    reading = _read_public_rows(source, layout)
+    if len(reading.texts) != len(training[0].texts):
+        raise InputError(
+            f"of data and eval_data {name}, one has pairs and the other single texts: give both the same columns"
+        )
+    if _digest(reading) in map(_digest, training):
+        raise InputError(
+            f"eval_data {name} holds the rows of a training file, and would make them public: leave --eval-data out, "
+            "and the clients score held-out rows with noise"
+        )
+    if any(not set(reading.person_names).isdisjoint(each.person_names) for each in training):
+        raise InputError(f"eval_data {name} is public, and shares a person with the training data: remove those rows")
+    return replace(split_of(reading, objective), persons=None)
+
+
+def _read_public_rows(source: Source, layout: Layout) -> Reading:
+    """Public rows need no column of persons, but if they have it, it is read."""
+    try:
+        return read_aloud(source, layout)
+    except MissingColumn as missing:
+        if missing.option != "person_column":
+            raise
+        return read_aloud(source, replace(layout, person_column=None))
+
+
+def _digest(reading: Reading) -> str:
+    """The same for a copy of the texts, in any order and format."""
+    return hashlib.sha256(json.dumps(sorted(set(zip(*reading.texts, strict=True)))).encode()).hexdigest()

@@ -5,12 +5,28 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from flip.config import Partition
+from flip.config import Partition, RunConfig
+from flip.data.task import Task
 from flip.engine.examples import Indices
 from flip.errors import InputError
 
 DIRICHLET_MIN_EXAMPLES = 10
 DIRICHLET_TRIES = 100
+
+
+def shards_of(config: RunConfig, task: Task) -> list[Indices]:
+    """Each client's rows of the training set. All of a person's rows go to one client."""
+    if (clients := task.train.clients) is None:
+        units, alpha = task.train.units(), config.dirichlet_alpha
+        labels = task.train.labels[units.first_rows()]
+        shards = partition(labels, kind=config.partition, clients=config.clients, alpha=alpha, seed=config.seed)
+        return [units.select(shard).all_rows() for shard in shards]
+    sizes = np.bincount(clients, minlength=len(config.data_files) + config.tables)
+    if config.is_set("clients") and config.clients != len(sizes):
+        raise InputError(f"clients is {config.clients}, but the data has {len(sizes)}: leave clients out")
+    if not sizes.all():
+        raise InputError(f"max_examples is {config.max_examples}, which leaves a client with none: raise it")
+    return np.split(np.argsort(clients, kind="stable"), sizes.cumsum()[:-1])
 
 
 def partition(labels: NDArray[Any], *, kind: Partition, clients: int, alpha: float, seed: int) -> list[Indices]:
@@ -42,8 +58,8 @@ def _skew_labels(
     order: Indices, labels: NDArray[Any], clients: int, alpha: float, generator: np.random.Generator
 ) -> list[Indices]:
     """Each class is shared out by its own Dirichlet draw; a smaller alpha gives more skew."""
-    if labels.dtype.kind == "f":
-        raise InputError("partition 'dirichlet' needs classes, and this task has scores: choose another partition")
+    if labels.dtype.kind == "f" or labels.ndim > 1:
+        raise InputError("partition 'dirichlet' needs one class for each example: choose another partition")
     classes = [order[labels[order] == label] for label in np.unique(labels)]
     for _ in range(DIRICHLET_TRIES):
         pieces = [

@@ -1,6 +1,6 @@
 """A task's texts and labels, before tokenising."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flip.engine.examples import Indices
+from flip.engine.units import Units
 from flip.objectives import Objective
 
 
@@ -37,11 +38,18 @@ class Split:
             tuple([column[i] for i in indices] for column in self.columns), self.labels[indices], clients, persons
         )
 
+    def rows(self) -> Iterator[tuple[str, ...]]:
+        """Each row's texts."""
+        return zip(*self.columns, strict=True)
+
+    def units(self) -> Units:
+        return Units.of_rows(len(self)) if self.persons is None else Units.of_persons(self.persons)
+
     def at_most(self, count: int | None, seed: int) -> "Split":
-        """A random subset, as files are often sorted."""
-        if count is None or count >= len(self):
+        """A random subset of the units, as files are often sorted."""
+        if count is None or count >= len(units := self.units()):
             return self
-        return self.select(np.random.default_rng(seed).permutation(len(self))[:count])
+        return self.select(units.select(np.random.default_rng(seed).permutation(len(units))[:count]).all_rows())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +60,16 @@ class Task:
     evaluation: dict[str, Split]  # by the suffix of their metrics' names; the main one has none
     warnings: tuple[str, ...] = ()  # what about this data weakens the guarantee; stored, so nothing private
     notices: tuple[str, ...] = ()  # how the data was read, for its owner alone; never stored
+    digests: tuple[str, ...] = field(default=(), repr=False)  # of each file's texts; private
+    pairs: bool | None = None  # for a task with no rows to tell by
 
     @property
     def label_names(self) -> tuple[str, ...]:
         return self.objective.label_names
+
+    @property
+    def has_pairs(self) -> bool | None:
+        """None if a deployment's server has no rows."""
+        return next(
+            (len(split.columns) > 1 for split in (self.train, *self.evaluation.values()) if len(split)), self.pairs
+        )

@@ -8,13 +8,12 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Self, TypeVar
 
-from filelock import FileLock, Timeout
 from pydantic import BaseModel, ConfigDict, Field
 
 from flip.clients.site_ledger import SiteLedger
 from flip.deployment.keys import issue_certificates, new_site_key
 from flip.errors import Damage, InputError, RunError
-from flip.storage import replace_private_text, replacing
+from flip.storage import check_version, exclusive, replace_private_text, replacing, user_path
 
 FORMAT_VERSION = 1
 SERVER = "server"
@@ -56,7 +55,7 @@ Settings = TypeVar("Settings", bound=Address)
 
 class _Folder:
     def __init__(self, path: Path) -> None:
-        self.path = path.expanduser().absolute()
+        self.path = user_path(path).absolute()
         self.authority = self.path / "authority.crt"
 
     def _read(self, file: Path, kind: type[Settings], wanted: str) -> Settings:
@@ -64,25 +63,15 @@ class _Folder:
             raise InputError(f"{self.path} has no {file.name}: give {wanted}, as flip deploy init wrote it")
         try:
             content = json.loads(file.read_bytes())
-            if (version := content["format_version"]) > FORMAT_VERSION:
-                raise RunError(f"{self.path} has format version {version}, from a newer flip: upgrade flip")
+            check_version(content["format_version"], FORMAT_VERSION, self.path)
             return kind.model_validate(content)
         except (ValueError, LookupError, TypeError) as error:
             cause = str(error).partition("\n")[0]
             raise Damage(f"{file} is damaged ({cause}): restore it from a copy") from None
 
-    @contextmanager
-    def _exclusive(self, lock_name: str, busy: str, *, wait: float = 1) -> Iterator[None]:
+    def _exclusive(self, lock_name: str, busy: str, *, wait: float = 1) -> AbstractContextManager[None]:
         self.path.chmod(0o700)  # copying a folder often loosens it
-        lock = FileLock(self.path / lock_name, timeout=wait, mode=0o600)
-        try:
-            lock.acquire()
-        except Timeout:
-            raise RunError(busy) from None
-        try:
-            yield
-        finally:
-            lock.release()
+        return exclusive(self.path / lock_name, RunError(busy), wait=wait, mode=0o600)
 
 
 class SiteFolder(_Folder):

@@ -59,6 +59,12 @@ class FlatParameters:
         shape = (-1, *neighbours[0].shape[1:])
         return Slot(buffer[start:stop].view(shape), self.gradient[start:stop].view(shape) if trained else None)
 
+    def by_name(self, flat: Tensor) -> dict[str, Tensor]:
+        """Views of a tensor that is laid out like `values`, one for each trained tensor."""
+        return {
+            name: flat.narrow(0, each.storage_offset(), each.numel()).view_as(each) for name, each in self.named.items()
+        }
+
     def load(self, weights: Mapping[str, Tensor]) -> None:
         if shapes_of(weights) != shapes_of(self.named):
             raise ValueError("the weights do not have this model's tensor names and shapes")

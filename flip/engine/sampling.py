@@ -10,28 +10,32 @@ from flip.engine.examples import Indices
 from flip.mechanism import Banded, BaselinePlan, FixedSize, Poisson, PrivacyPlan, Schedule
 
 # The operating system's cryptographic generator. It has no seed: amplification needs the batch to be secret.
-_SECRET = random.SystemRandom()
+SECRET = random.SystemRandom()
 
 
-def draw_private_batch(plan: PrivacyPlan) -> Indices:
+def draw_private_batch(plan: PrivacyPlan, population: int | None = None) -> Indices:
+    """From `population` units, by default the plan's number. None is drawn more often than the plan accounts for."""
+    population = plan.examples if population is None else population
     match plan.mechanism:
         case Poisson():
-            return _draw_each(np.arange(plan.examples), plan.batch_size, plan.examples)
+            return _draw_each(np.arange(population), plan.batch_size, plan.examples)
         case FixedSize():
-            return _draw_distinct(plan, _SECRET)
+            if population < plan.examples:
+                raise ValueError("a fixed-size batch would be drawn from fewer examples than are accounted for")
+            return _draw_distinct(population, plan.batch_size, SECRET)
         case Banded():
             raise ValueError("correlated noise draws its batches from groups")
         case unknown:
             assert_never(unknown)
 
 
-def assign_groups(mechanism: Banded, schedule: Schedule) -> Indices:
+def assign_groups(mechanism: Banded, schedule: Schedule, population: int) -> Indices:
     """Each example's group for the whole run. A second assignment could put two of its steps side by side."""
     groups = mechanism.groups(schedule)
     if mechanism.adjacency == "add-remove":
         # Independently: to keep the groups equal, an added example would have to move others.
-        return (_secret_words(schedule.examples) % groups).astype(np.int64)
-    return np.argsort(_secret_words(schedule.examples)) % groups
+        return (_secret_words(population) % groups).astype(np.int64)
+    return np.argsort(_secret_words(population)) % groups
 
 
 def draw_from_group(mechanism: Banded, schedule: Schedule, assignment: Indices, step: int) -> Indices:
@@ -42,12 +46,16 @@ def draw_from_group(mechanism: Banded, schedule: Schedule, assignment: Indices, 
     return _draw_each(members, groups * schedule.batch_size, schedule.examples)
 
 
-def draw_baseline_batch(plan: BaselinePlan, step: int) -> Indices:
-    return _draw_distinct(plan, random.Random(f"{plan.seed}/{step}"))
+def draw_baseline_batch(plan: BaselinePlan, step: int, population: int) -> Indices:
+    return _draw_distinct(population, min(plan.batch_size, population), baseline_generator(plan, step))
 
 
-def _draw_distinct(schedule: Schedule, generator: random.Random) -> Indices:
-    return np.array(generator.sample(range(schedule.examples), schedule.batch_size), dtype=np.int64)
+def baseline_generator(plan: BaselinePlan, number: int) -> random.Random:
+    return random.Random(f"{plan.seed}/{number}")
+
+
+def _draw_distinct(population: int, count: int, generator: random.Random) -> Indices:
+    return np.array(generator.sample(range(population), count), dtype=np.int64)
 
 
 def _draw_each(candidates: Indices, numerator: int, denominator: int) -> Indices:
@@ -56,4 +64,4 @@ def _draw_each(candidates: Indices, numerator: int, denominator: int) -> Indices
 
 
 def _secret_words(count: int) -> NDArray[np.uint64]:
-    return np.frombuffer(_SECRET.randbytes(8 * count), np.uint64)
+    return np.frombuffer(SECRET.randbytes(8 * count), np.uint64)

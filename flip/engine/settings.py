@@ -5,6 +5,7 @@ from typing import Literal
 
 from flip.engine.recipe import TrainMode
 
+AlgorithmName = Literal["fedavg", "fedsgd"]
 OptimizerName = Literal["adam", "sgd"]
 DEVICE_PATTERN = r"^(auto|cpu|cuda(:\d+)?)$"
 

@@ -27,7 +27,14 @@ class NoiseStream:
     """It remembers the last `bands - 1` steps in a ring: `bsr` their noise, `bisr` only their keys."""
 
     def __init__(
-        self, plan: PrivacyPlan, gradient: Tensor, kernels: Kernels, *, steps_taken: int, state: Mapping[str, Tensor]
+        self,
+        plan: PrivacyPlan,
+        gradient: Tensor,
+        kernels: Kernels,
+        *,
+        steps_taken: int,
+        state: Mapping[str, Tensor],
+        population: int | None = None,
     ) -> None:
         if not isinstance(plan.mechanism, Banded):
             raise ValueError("the plan's noise is not correlated")
@@ -35,7 +42,7 @@ class NoiseStream:
         self._plan, self._mechanism, self._gradient, self._kernels = plan, plan.mechanism, gradient, kernels
         self._coefficients = plan.mechanism.coefficients
         self._steps: int | None = steps_taken  # None while the ring is half written
-        self._assignment = assign_groups(plan.mechanism, plan)
+        self._assignment = assign_groups(plan.mechanism, plan, plan.examples if population is None else population)
         slot = gradient if plan.mechanism.noise == "bsr" else torch.empty(32, dtype=torch.uint8, device="cpu")
         self._ring = [torch.zeros_like(slot) for _ in range(_remembered_steps(plan))]
         if steps_taken or _POSITION in state:

@@ -33,16 +33,23 @@ def settle_noise(
     if config.no_privacy or not isinstance(mechanism, Banded):
         return config, None
     # `bisr` has no buffers, so the model need not be read.
-    weights = count_trained_weights(str(config.model), config.recipe(), labels) if mechanism.noise == "bsr" else 0
+    weights = (
+        count_trained_weights(str(config.model), config.recipe(), labels, config.revision)
+        if mechanism.noise == "bsr"
+        else 0
+    )
     largest = sizes.index(max(sizes)) + 1
-    budget, schedule = config.budget(largest), Terms.from_config(config, largest).schedule(max(sizes))
+    terms = Terms.from_config(config, largest)
+    budget, schedule = config.budget(largest), terms.schedule(max(sizes))
     if config.bands is None:
         most = BUFFER_CAP // (4 * weights) + 1 if weights else MAX_BANDS
         if mechanism.sampler == "cyclic":
-            most = min(most, min(sizes) // schedule.batch_size)
+            most = min(most, *(each.examples // each.batch_size for each in map(terms.schedule, set(sizes))))
         config = config.replace(bands=choose_bands(budget=budget, mechanism=mechanism, schedule=schedule, most=most))
 
-    plan = calibrate(budget=budget, mechanism=config.mechanism(), schedule=schedule, clip_norm=config.clip_norm)
+    plan = calibrate(
+        budget=budget, mechanism=config.mechanism(), schedule=schedule, clip_norm=config.clip_norm, centre=terms.centre
+    )
     buffers = buffer_bytes(plan, weights=weights)
     if device and buffers:
         check_buffers_fit(plan, weights=weights, device=device)

@@ -1,104 +1,177 @@
-"""The entry points: start a federation, or finish one that was cut short."""
+"""The life of a run, on any transport: resolve, reserve, rounds and export, from the start or from a checkpoint."""
 
 import secrets
-from importlib.util import find_spec
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 from flip.config import RunConfig
-from flip.data.loading import load_task, with_absolute_paths
+from flip.data.loading import Tables, exposes_rows, with_absolute_paths
 from flip.errors import InputError, RunError
 from flip.federation.observer import Observer
-from flip.federation.resolve import Preview, preview
-from flip.models import hub
-from flip.runs.control import RunControl, check_quorum
-from flip.runs.folder import Origin, RunFolder
+from flip.federation.transport import Transport
+from flip.runs.control import Pace, Progress, RunControl, sweep_idle_runs
+from flip.runs.folder import RunFolder
 from flip.runs.index import new_run_name, register
 from flip.runs.summary import Summary
-from flip.storage import state_home
-
-if TYPE_CHECKING:
-    from flip.federation.server_side import ServerSide
 
 
-def simulate(config: RunConfig, *, observer: Observer | None = None) -> Summary:
+def simulate(
+    config: RunConfig, *, data: Any = None, eval_data: Any = None, observer: Observer | None = None
+) -> Summary:
     """Run a federation on this machine, or on the sites of `deployment`; with `dry_run`, only plan it.
 
-    Raises InputError for a wrong setting or file, before anything is written, and RunError if the run fails.
+    `data` is a path, a pandas DataFrame or a `datasets.Dataset`, or a list of them, one a client. So is `eval_data`,
+    but for the list. Raises InputError for a wrong setting or file, before anything is written, and RunError if the
+    run fails.
     """
-    observer = observer or Observer()
+    config, tables = _with_data(config, data, eval_data)
+    if exposes_rows(config) and not config.no_privacy:
+        raise InputError("scoring is 'server', which needs public rows: give --eval-data, or leave scoring out")
     folder = RunFolder(config.out or Path("runs") / new_run_name(config))
     if not config.dry_run:
         folder.check_vacant()
-    config = with_absolute_paths(config)
-    if config.deployment:
-        from flip.federation import sites
-
-        return sites.submit(config, folder, observer)
-
-    planned = _plan(config, observer)
-    if config.dry_run:
-        return planned.planned
-    server, control = _assemble(planned), RunControl(secrets.token_hex(16))
-    with folder.locked():
-        try:
-            for client in range(1, planned.config.clients + 1):
-                control.ledger(client).create()
-        except OSError as error:
-            raise RunError(f"cannot keep ledgers in {state_home()}: {error.strerror}. Set FLIP_STATE_DIR") from error
-        folder.create(control.run_id, server.config)
-        return _finish(server, control, folder, observer)
+    transport = _transport(config, secrets.token_hex(16), tables, observer, stored=None)
+    with transport.enlisted(with_absolute_paths(config)) as run:
+        transport.observer.planned(run.summary)
+        if config.dry_run:
+            return run.summary
+        server = transport.server
+        with folder.locked():
+            transport.admit()
+            folder.create(server.run_id, server.config)
+            return _finish(transport, folder)
 
 
 def resume(
-    run: Path | str, *, quorum: int | None = None, round_timeout: float | None = None, observer: Observer | None = None
+    run: Path | str,
+    *,
+    quorum: int | None = None,
+    round_timeout: float | None = None,
+    data: Any = None,
+    eval_data: Any = None,
+    observer: Observer | None = None,
 ) -> Summary:
     """Finish a run from its last checkpoint, within the budget that it began with. A completed run is left as it is.
 
-    `quorum` and `round_timeout` take the place of the run's own, this time.
+    `quorum` and `round_timeout` take the place of the run's own, this time. A run that was given Python objects as its
+    data takes the same again. If the run is refused, nothing is changed.
     """
-    observer = observer or Observer()
     folder = RunFolder(Path(run))
     run_id, config = folder.read_config()
     patience = {"quorum": quorum, "round_timeout": round_timeout}
+    config, tables = _with_data(config, data, eval_data)
     config = config.replace(**{name: value for name, value in patience.items() if value is not None})
-    control = RunControl(run_id)
+    transport = _transport(config, run_id, tables, observer, stored=folder)
     with folder.locked():
         summary = folder.read_summary()
         if summary and summary.status == "completed":
-            control.delete()
+            transport.control.delete()
             return summary
-        control.withdraw_stop()  # one that a killed process never saw
-        if config.deployment:
-            from flip.federation import sites
-
-            return sites.resume(config, run_id, folder, observer)
-        return _finish(_assemble(_plan(config, observer), folder.read_origin()), control, folder, observer)
-
-
-def _plan(config: RunConfig, observer: Observer) -> Preview:
-    if config.engine == "ray" and not config.dry_run and not find_spec("ray"):
-        raise InputError("engine is 'ray', but Ray is not installed: pip install 'flip-dp[ray]', or use engine local")
-    planned = preview(config, load_task(config))
-    check_quorum(planned.config)
-    observer.planned(planned.planned)
-    return planned
+        transport.control.withdraw_stop()  # one that a killed process never saw
+        with transport.enlisted(config) as resolved:
+            _check_classes(folder, resolved.task.label_names)
+            transport.observer.planned(resolved.summary)
+            return _finish(transport, folder)
 
 
-def _assemble(planned: Preview, origin: Origin | None = None) -> "ServerSide":
-    # transformers takes seconds to import, which a dry run or a wrong setting should not wait for.
-    hub.model_folder(planned.planned.model, weights=True)
-    from flip.federation.server_side import ServerSide
+def _with_data(config: RunConfig, data: Any, eval_data: Any) -> tuple[RunConfig, Tables]:
+    """Paths go into the configuration, which only counts the objects."""
+    sources = () if data is None else tuple(data) if isinstance(data, list | tuple) else (data,)
+    paths = [each for each in sources if isinstance(each, str | Path)]
+    if paths and len(paths) < len(sources):
+        raise InputError("data mixes paths and tables: give all as one or the other")
+    if (sources and config.data) or (eval_data is not None and config.eval_data):
+        raise InputError("the data is given twice, in the configuration and as an argument: keep one of them")
+    if len(set(map(id, sources))) < len(sources) and not paths:
+        raise InputError("data holds one table twice, which would put its examples in two clients: give it once")
+    changes: dict[str, Any] = {"data": paths} if paths else {"tables": len(sources)} if sources else {}
+    if eval_data is not None:
+        changes |= {"eval_data": eval_data} if isinstance(eval_data, str | Path) else {"eval_table": True}
+    return config.replace(**changes), Tables(() if paths else sources, eval_data if "eval_table" in changes else None)
 
-    return ServerSide(planned, origin)
+
+def _transport(
+    config: RunConfig, run_id: str, tables: Tables, observer: Observer | None, stored: RunFolder | None
+) -> Transport:
+    if config.deployment:
+        from flip.federation.sites import Sites as Chosen
+    else:
+        from flip.federation.simulation import Simulation as Chosen  # type: ignore[assignment]
+
+    return Chosen(control=RunControl(run_id), observer=observer or Observer(), tables=tables, stored=stored)
 
 
-def _finish(server: "ServerSide", control: RunControl, folder: RunFolder, observer: Observer) -> Summary:
-    from flip.federation.simulated_clients import Simulation
+def _check_classes(folder: RunFolder, label_names: tuple[str, ...]) -> None:
+    """A run of flip 0.1.0 did not note its classes, but its rounds name those that were scored."""
+    if lost := {name for record in folder.read_rounds() for name in record.class_accuracy} - set(label_names):
+        raise RunError(f"the classes have changed since the run began: {min(lost)!r} is gone. Restore it")
 
-    register(control.run_id, folder, server.config)
-    with control.watching():
-        summary = Simulation(server, control, folder, observer).run()
-    if summary.status == "completed":
-        control.delete()
-    return summary
+
+def _finish(transport: Transport, folder: RunFolder) -> Summary:
+    """From wherever the folder stands. The caller holds its lock."""
+    from flip.flower.server_app import run_server_app
+    from flip.server.coordinator import Coordinator
+    from flip.server.journal import Journal
+
+    server, run, control = transport.server, transport.run, transport.control
+    summary = folder.current_summary(run.unstarted().changed(run=folder.path))
+    journal = Journal(folder, summary, run.terms, transport.observer.changed)
+    note_in_index = partial(register, server.run_id, folder, server.config, digests=run.task.digests)
+
+    def begin() -> None:
+        note_in_index(journal.summary)
+        journal.publish(status="running", error=None, diverged=False, resumable=True, warnings=run.summary.warnings)
+        folder.write_origin(server.origin())
+        folder.write_environment(server.environment())
+
+    def prepare() -> None:
+        start = _progress(transport, journal.summary)
+        transport.pace = Pace(start)
+        control.publish(whole := transport.estimated(start, journal.summary))
+        transport.observer.starting(journal.summary, whole)
+        if transport.stored is None:
+            coordinator.reserve()
+        transport.warm_up()
+
+    sweep_idle_runs()
+    if transport.stored is None:
+        begin()
+    with control.watching(), transport.connected() as broadcast:
+        coordinator = Coordinator(
+            config=server.config,
+            optimizer=run.optimizer,
+            proposal=server.proposal,
+            broadcast=broadcast,
+            folder=folder,
+            journal=journal,
+            model=server.model,
+            export=lambda weights: folder.write_model(
+                partial(server.export, weights, journal.summary, folder.path.name)
+            ),
+            on_release=transport.released,
+        )
+        if transport.stored is not None:
+            coordinator.reserve()
+            begin()
+        try:
+            run_server_app(partial(coordinator.run, prepare), broadcast.grid)
+        finally:
+            with suppress(OSError):  # a full disk must not hide the cause
+                note_in_index(journal.summary)
+            if journal.summary.status == "completed" or journal.summary.diverged:
+                transport.close()
+    return journal.summary
+
+
+def _progress(transport: Transport, summary: Summary) -> Progress:
+    """With no estimate of the time."""
+    from flip.server.coordinator import chosen_clients
+
+    config = transport.run.config
+    a_round = [client.planned_steps // config.rounds for client in summary.clients]
+    in_all = sum(
+        a_round[client - 1] for round in range(1, config.rounds + 1) for client in chosen_clients(config, round)
+    )
+    return Progress(steps_done=min(in_all, sum(each.steps for each in summary.clients)), steps=in_all, seconds_left=0)

@@ -1,106 +1,180 @@
-"""All that is known of a run before a model is loaded: its data, its shards and each client's plan."""
+"""Turns a request into a run with every setting filled in. It reads no weights, and chooses by public numbers alone."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
-import numpy as np
 import torch
 
+from flip import formatting
 from flip.accounting import delta_warning
-from flip.config import DEFAULT_BATCH_SIZE, DEFAULT_EPSILON, DEMO_MODEL, GLUE_MODEL, RunConfig
-from flip.data.partitions import partition
+from flip.config import DEFAULT_EPSILON, OPTIONS, RunConfig
+from flip.data.loading import NO_TABLES, Tables, load_task, with_absolute_paths
+from flip.data.partitions import shards_of
 from flip.data.task import Task
 from flip.engine.devices import choose_device
 from flip.engine.examples import Indices
+from flip.engine.settings import OptimizerSettings
 from flip.errors import InputError
+from flip.federation.auto import Situation, choose_model, choose_training, has_head_recipe
 from flip.federation.correlation import settle_noise
+from flip.federation.step_size import with_head_recipe
 from flip.kernels import load_kernels
-from flip.protocol.training_request import Terms
+from flip.models import hub
+from flip.models.history import read_history
+from flip.models.sizing import check_model, describe
+from flip.protocol.training_request import Correlation, Terms
 from flip.runs.summary import ClientSummary, Summary
+
+_TRAINED = {"full": "the whole of", "lora": "LoRA adapters on", "bias": "the biases of", "head": "a head on the frozen"}
+# What the line of equivalent flags lists, where the run has a value for it.
+_CHOSEN = (
+    "model",
+    "train",
+    "head",
+    "head_input",
+    "algorithm",
+    "rounds",
+    "local_epochs",
+    "local_steps",
+    "batch_size",
+    "sample_rate",
+    "clip_norm",
+    "optimizer",
+    "learning_rate",
+    "momentum",
+    "weight_decay",
+)
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Preview:
-    config: RunConfig  # with every default filled in that does not depend on the model
+class ResolvedRun:
+    config: RunConfig  # resolving it again changes nothing, so a stored run keeps its settings
+    optimizer: OptimizerSettings
     task: Task
-    shards: list[Indices]
+    shards: list[Indices]  # each simulated client's rows; a deployment has none
     device: torch.device
-    planned: Summary  # clients calibrate for themselves; nothing here is sent to them
+    summary: Summary  # the whole plan. Clients calibrate for themselves, and none of it is sent to them
 
-    def unstarted(self, run: Path) -> Summary:
-        nothing = {"steps": 0, "epsilon": None if self.config.no_privacy else 0.0}
-        clients = tuple(client.model_copy(update=nothing) for client in self.planned.clients)
-        return self.planned.changed(run=run, rounds=0, clients=clients)
+    def terms(self, client: int) -> Terms:
+        return Terms.from_config(self.config, client)
+
+    def unstarted(self) -> Summary:
+        nothing = {"steps": 0, "centred": False, "score_share": 0, "epsilon": None if self.config.no_privacy else 0.0}
+        return self.summary.changed(
+            rounds=0, clients=tuple(each.model_copy(update=nothing) for each in self.summary.clients)
+        )
 
 
-def preview(config: RunConfig, task: Task, sizes: list[int] | None = None) -> Preview:
-    """A deployment gives its sites' declared `sizes`, and has no shards."""
+def resolve_simulation(config: RunConfig, tables: Tables = NO_TABLES) -> ResolvedRun:
+    config = with_absolute_paths(config)
+    return resolve(config, load_task(config, tables))
+
+
+def resolve(config: RunConfig, task: Task, sizes: Sequence[int] | None = None) -> ResolvedRun:
+    """A deployment gives its sites' declared `sizes`. Otherwise the task's rows are divided among the clients."""
     device = choose_device(config.device)
     shards = [] if sizes else shards_of(config, task)
-    sizes = sizes or [len(shard) for shard in shards]
-    model = config.model or (DEMO_MODEL if config.task == "demo" and not config.data else GLUE_MODEL)
-    batch_size = config.batch_size or min(DEFAULT_BATCH_SIZE, *sizes)
-    if batch_size > min(sizes):
-        raise InputError(
-            f"batch_size is {batch_size}, but client {sizes.index(min(sizes)) + 1} has only {min(sizes)} examples: "
-            "lower batch_size, or use fewer clients"
-        )
-    private, mechanism = not config.no_privacy, config.mechanism()
+    sizes = list(
+        sizes
+        or (len(task.train.select(shard).units()) if task.train.persons is not None else len(shard) for shard in shards)
+    )
     config = config.replace(
-        model=model,
-        head=config.recipe().head,
-        clients=len(sizes),
-        batch_size=batch_size,
-        sampler=mechanism.sampler,
-        epsilon=(config.epsilon or DEFAULT_EPSILON) if private else None,
-        local_epochs=None if config.local_steps else config.local_epochs or 1,
+        clients=len(sizes), epsilon=None if config.no_privacy else config.epsilon or DEFAULT_EPSILON
+    )
+    _check_sizes(config, sizes)
+
+    situation = Situation(task, sizes, device)
+    model = config.model or choose_model(config, situation)
+    description = describe(model, config.revision)
+    config, why = choose_training(config.replace(model=model, objective=task.objective.name), situation, description)
+    check_model(model, config.recipe(), config.max_length, config.revision)
+    if has_head_recipe(config):
+        config = with_head_recipe(config, sizes, outputs=len(task.objective.output_names))
+    optimizer = config.optimizer_settings(width=description.width)
+    config = config.replace(
+        **config.model_dump(include={"rounds", "clip_norm", "optimizer", "weight_decay"}),
+        learning_rate=optimizer.learning_rate,
+        momentum=optimizer.momentum,
+        sampler=config.mechanism().sampler,
     )
     config, correlation = settle_noise(config, sizes, labels=len(task.label_names), device=device if shards else None)
-    warnings = (*task.warnings, *_weaknesses(config, sizes)) if private else ()
-    for warning in warnings:
+    summary = _planned_summary(config, situation, correlation, why)
+    for warning in summary.warnings:
         logger.warning(warning)
-    planned = Summary(
+    return ResolvedRun(config, optimizer, task, shards, device, summary)
+
+
+def _check_sizes(config: RunConfig, sizes: list[int]) -> None:
+    if config.batch_size and config.batch_size > min(sizes):
+        at = sizes.index(min(sizes))
+        who, remedy = (
+            (f"site {config.sites[at]}", "") if config.sites else (f"client {at + 1}", ", or use fewer clients")
+        )
+        held = formatting.counted(min(sizes), "person" if config.unit == "person" else "example")
+        raise InputError(f"batch_size is {config.batch_size}, but {who} has only {held}: lower batch_size{remedy}")
+    check_quorum(config)
+
+
+def check_quorum(config: RunConfig) -> None:
+    if config.quorum and config.quorum > config.clients_a_round:
+        raise InputError(f"quorum is {config.quorum}, but a round has {config.clients_a_round} clients: lower quorum")
+
+
+def _planned_summary(config: RunConfig, situation: Situation, correlation: Correlation | None, why: str) -> Summary:
+    task, private, mechanism = situation.task, not config.no_privacy, config.mechanism()
+    clients = tuple(_planned_client(config, client, size) for client, size in enumerate(situation.sizes, start=1))
+    return Summary(
         run=None,
+        name=config.name,
         status="planned",
         task=task.title,
-        model=model,
+        objective=task.objective.name,
+        model=str(config.model),
+        train=config.train,
+        algorithm=str(config.algorithm),
+        unit=config.unit,
         rounds=config.rounds,
         planned_rounds=config.rounds,
-        batch_size=batch_size,
+        batch_size=max(client.batch_size or 0 for client in clients),
         metrics={},
         delta=config.delta if private else None,
         adjacency=mechanism.adjacency if private else None,
         accountant=mechanism.accountant if private else None,
         sampler=mechanism.sampler if private else None,
-        backend=load_kernels(device, torch.bfloat16 if config.precision == "bf16" else torch.float32).backend,
-        clients=tuple(_planned_client(config, client, size) for client, size in enumerate(sizes, start=1)),
+        backend=load_kernels(situation.device, torch.bfloat16 if config.precision == "bf16" else torch.float32).backend,
+        precision="fp32" if config.train == "head" else config.precision,
+        clients=clients,
         correlation=correlation,
-        warnings=warnings,
+        warnings=(*task.warnings, *_weaknesses(config, situation.sizes)) if private else (),
+        inherited=read_history(hub.model_folder(str(config.model), weights=False, revision=config.revision)),
+        choices=_choices(config, why),
+        flags=config.to_flags(
+            name for name in OPTIONS if name in _CHOSEN and not (name == "clip_norm" and not private)
+        ),
     )
-    return Preview(config, task, shards, device, planned)
 
 
-def shards_of(config: RunConfig, task: Task) -> list[Indices]:
-    """Each client's rows of the training set."""
-    if (owners := task.train.clients) is None:
-        labels, alpha = task.train.labels, config.dirichlet_alpha
-        return partition(labels, kind=config.partition, clients=config.clients, alpha=alpha, seed=config.seed)
-    sizes = np.bincount(owners, minlength=len(config.data_files))
-    if "clients" in config.model_fields_set and config.clients != len(sizes):
-        raise InputError(f"clients is {config.clients}, but the data has {len(sizes)}: leave clients out")
-    if not sizes.all():
-        raise InputError(f"max_examples is {config.max_examples}, which leaves a client with none: raise it")
-    return np.split(np.argsort(owners, kind="stable"), sizes.cumsum()[:-1])
-
-
-def _planned_client(config: RunConfig, client: int, examples: int) -> ClientSummary:
+def _planned_client(config: RunConfig, client: int, size: int) -> ClientSummary:
     terms = Terms.from_config(config, client)
-    plan = terms.plan(examples)
-    return ClientSummary.of(terms.receipt(plan, client=client, round=config.rounds, steps=plan.steps))
+    plan = terms.plan(size)
+    receipt = terms.receipt(
+        plan, client=client, round=config.rounds, steps=plan.steps, centred=terms.centre, score_share=terms.scores
+    )
+    return ClientSummary.of(receipt, config.sites[client - 1] if config.sites else None, size - plan.examples)
+
+
+def _choices(config: RunConfig, why: str) -> tuple[str, str]:
+    batch = f"{config.batch_size:,}" if config.batch_size else f"{100 * (config.sample_rate or 1):g}% of each client"
+    work = "one gradient each (FedSGD)" if config.algorithm == "fedsgd" else "local steps (FedAvg)"
+    source = ", which suits the noise" if has_head_recipe(config) and not config.no_privacy else ""
+    return (
+        f"Training {_TRAINED[config.train]} {config.model}, {why}.",
+        f"{formatting.counted(config.rounds, 'round')} of {work}, on batches of {batch}, "
+        f"at a step size of {config.learning_rate:g}{source}.",
+    )
 
 
 def _weaknesses(config: RunConfig, sizes: list[int]) -> Iterator[str]:

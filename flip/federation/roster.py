@@ -6,24 +6,24 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
-from flwr.app import MessageType, RecordDict
-from flwr.supercore.constant import NodeStatus
 from pydantic import TypeAdapter
 
+from flip.config.record import Record
 from flip.deployment.folders import ServerFolder
 from flip.errors import RunError
+from flip.flower.grid_broadcast import GridBroadcast
 from flip.flower.link_grid import open_grid, site_nodes
 from flip.mechanism import Budget
-from flip.protocol import messages
 from flip.protocol.messages import Introduction
-from flip.protocol.training_request import Record
-from flip.server.broadcast import Asker, Faults, Member
+from flip.server.broadcast import Answer, Broadcast, Faults, Member, Verb
 from flip.storage import replace_text
 
 LOOK_SECONDS = 15
 
 
-class Heard(Record):
+class LastStatus(Record):
+    """What a site last said of itself, and when."""
+
     at: datetime
     said: Introduction
 
@@ -32,31 +32,32 @@ class Heard(Record):
 class SiteStatus:
     name: str
     connected: bool | None  # None while the server is not running
-    heard: Heard | None
+    last_status: LastStatus | None
 
     def facts(self) -> dict[str, Any]:
         facts: dict[str, Any] = {"name": self.name, "connected": self.connected}
-        if self.heard:
-            said = self.heard.said
+        if self.last_status:
+            said = self.last_status.said
             left = {"epsilon_left": said.epsilon_left, "delta_left": said.delta_left}
-            facts |= said.model_dump(mode="json") | left | {"as_of": self.heard.at.isoformat()}
+            facts |= said.model_dump(mode="json") | left | {"as_of": self.last_status.at.isoformat()}
         return facts
 
     def row(self) -> dict[str, str]:
         """For a table."""
         row = {"Site": self.name, "Connected": {True: "yes", False: "no", None: "server is down"}[self.connected]}
-        if self.heard is None:
-            return row | dict.fromkeys(["Examples", "Epsilon left", "Delta left", "As of"], "")
-        said = self.heard.said
+        if self.last_status is None:
+            return row | dict.fromkeys(["Examples", "Epsilon left", "Delta left", "Runs on", "As of"], "")
+        said = self.last_status.said
         return row | {
-            "Examples": f"{said.examples:,}",
+            "Examples": f"{said.examples:,}" + " persons" * (said.unit == "person"),
             "Epsilon left": f"{said.epsilon_left:g} of {said.cap.epsilon:g}",
             "Delta left": f"{said.delta_left:g} of {said.cap.delta:g}",
-            "As of": f"{self.heard.at.astimezone():%Y-%m-%d %H:%M}",
+            "Runs on": ", ".join(filter(None, (said.backend, said.precision))),
+            "As of": f"{self.last_status.at.astimezone():%Y-%m-%d %H:%M}",
         }
 
 
-_NOTES = TypeAdapter(dict[str, Heard])
+_NOTES = TypeAdapter(dict[str, LastStatus])
 
 
 def members_of(folder: ServerFolder, names: Sequence[str]) -> dict[int, Member]:
@@ -68,33 +69,36 @@ def members_of(folder: ServerFolder, names: Sequence[str]) -> dict[int, Member]:
     }
 
 
-def hear(
+def ask_status(
     folder: ServerFolder,
-    asker: Asker,
+    broadcast: Broadcast,
     names: Sequence[str],
-    verb: str,
-    question: Callable[[int], RecordDict] = lambda _: RecordDict(),
+    verb: Verb,
+    question: Callable[[int], Record | None] = lambda _: None,
 ) -> tuple[dict[int, Introduction], Faults]:
     """Asks every site something that it answers with its introduction, and notes that for whoever looks later."""
     said: dict[int, Introduction] = {}
 
-    def accept(client: int, answer: RecordDict) -> None:
-        said[client] = messages.decode(Introduction, answer)
+    def accept(client: int, answer: Answer) -> None:
+        said[client] = answer.record(Introduction)
 
-    faults = asker.ask(list(asker.members), f"{MessageType.QUERY}.{verb}", question, accept, give_up_early=False)
+    faults = broadcast.ask(list(broadcast.members), verb, question, accept, give_up_early=False)
     now = datetime.now(UTC).replace(microsecond=0)
-    _add_notes(folder, {names[client - 1]: Heard(at=now, said=each) for client, each in said.items()})
+    _add_notes(folder, {names[client - 1]: LastStatus(at=now, said=each) for client, each in said.items()})
     return said, faults
 
 
 def note_charges(folder: ServerFolder, budgets: Mapping[str, Budget]) -> None:
     """Sites are not asked during a run, so what it is about to reserve is added to what they last said."""
     charged = {}
-    for name, heard in _notes(folder).items():
+    for name, last_status in _notes(folder).items():
         if budget := budgets.get(name):
-            epsilon, delta = heard.said.epsilon_spent + budget.epsilon, heard.said.delta_spent + budget.delta
-            said = heard.said.model_copy(update={"epsilon_spent": epsilon, "delta_spent": delta})
-            charged[name] = Heard(at=heard.at, said=said)
+            epsilon, delta = (
+                last_status.said.epsilon_spent + budget.epsilon,
+                last_status.said.delta_spent + budget.delta,
+            )
+            said = last_status.said.model_copy(update={"epsilon_spent": epsilon, "delta_spent": delta})
+            charged[name] = LastStatus(at=last_status.at, said=said)
     _add_notes(folder, charged)
 
 
@@ -103,20 +107,22 @@ def site_statuses(folder: ServerFolder, *, ask: bool) -> list[SiteStatus]:
     names = list(folder.read().sites)
     connected = None
     with suppress(RunError):
-        connected = [name for name, node in site_nodes(folder).items() if node.status == NodeStatus.ONLINE]
+        connected = [name for name, node in site_nodes(folder).items() if node.connected]
         if ask and connected:
             with open_grid(folder, wait=0) as grid:
-                asker = Asker(grid=grid, members=members_of(folder, connected), quorum=0, timeout=LOOK_SECONDS)
-                hear(folder, asker, connected, "introduce")
+                broadcast = GridBroadcast(
+                    grid=grid, members=members_of(folder, connected), quorum=0, timeout=LOOK_SECONDS
+                )
+                ask_status(folder, broadcast, connected, "introduce")
     notes = _notes(folder)
     return [SiteStatus(name, None if connected is None else name in connected, notes.get(name)) for name in names]
 
 
-def _add_notes(folder: ServerFolder, notes: dict[str, Heard]) -> None:
+def _add_notes(folder: ServerFolder, notes: dict[str, LastStatus]) -> None:
     replace_text(folder.introductions, _NOTES.dump_json(_notes(folder) | notes, indent=2).decode())
 
 
-def _notes(folder: ServerFolder) -> dict[str, Heard]:
+def _notes(folder: ServerFolder) -> dict[str, LastStatus]:
     """Only a convenience: the sites' own ledgers decide."""
     with suppress(OSError, ValueError):
         return _NOTES.validate_json(folder.introductions.read_bytes())

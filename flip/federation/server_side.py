@@ -1,123 +1,75 @@
-"""What every runtime sets up for the server: its model, its first summary, and a coordinator that shows progress."""
+"""The server of a resolved run: its model, what it proposes to the clients, and what it exports."""
 
+import hashlib
+import json
 import platform
-from collections.abc import Callable, Mapping
 from functools import cached_property
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
-from flip.errors import RunError
-from flip.federation.observer import Observer
-from flip.federation.resolve import Preview
+from pydantic import ValidationError
+
+from flip import formatting
+from flip.errors import InputError, RunError
+from flip.federation.resolve import ResolvedRun
 from flip.models import hub
 from flip.models.checkpoint import Checkpoint
-from flip.protocol.messages import Blueprint, Proposal
-from flip.protocol.training_request import Receipt, Terms
-from flip.runs.control import Pace, Progress, RunControl
-from flip.runs.folder import Origin, RunFolder
+from flip.models.history import EarlierRun, write_history
+from flip.protocol.messages import Blueprint, Proposal, Weights
+from flip.runs.folder import Origin
 from flip.runs.summary import Summary
-from flip.server.broadcast import Member
-from flip.server.coordinator import Coordinator, chosen_clients
 from flip.server.global_model import GlobalModel
 
 _RECORDED_PACKAGES = ["flip-dp", "torch", "transformers", "flwr", "dp-accounting", "numpy", "scipy"]
 
 
 class ServerSide:
-    """Making one checks all that is left to check, and writes nothing."""
+    """Making one checks all that is left to check, and writes nothing. A resumed run gives its `origin`."""
 
-    def __init__(self, preview: Preview, origin: Origin | None = None) -> None:
-        self.preview = preview
-        config = preview.config
-        self.checkpoint = checkpoint = Checkpoint(preview.planned.model, config.max_length)
-        self.model = GlobalModel(
-            checkpoint,
-            preview.task,
-            config.recipe(),
-            seed=config.seed,
-            device=preview.device,
-            token_budget=config.token_budget,
-        )
-        if origin and origin.centre:
-            self.model.use_centre(origin.centre)
-        if origin and origin.frozen_digest and origin.frozen_digest != self.digest:
-            raise RunError(f"model {checkpoint.reference!r} has other weights than when the run began: restore them")
-        self._optimizer = optimizer = config.optimizer_settings(width=checkpoint.width)
+    def __init__(self, run: ResolvedRun, run_id: str, origin: Origin | None = None, *, is_new: bool = True) -> None:
+        self.run, self.run_id, config = run, run_id, run.config
+        self.checkpoint = checkpoint = Checkpoint(run.summary.model, config.max_length, config.revision)
+        # A new run is pinned to the commit that it found, for its sites and for resuming.
         self.config = config.replace(
-            model=checkpoint.reference, learning_rate=optimizer.learning_rate, momentum=optimizer.momentum
+            model=checkpoint.reference, revision=checkpoint.revision if is_new else config.revision
         )
+        if origin:
+            self._check_unchanged(origin)
+        self.model = GlobalModel(
+            checkpoint, run.task, config.recipe(), seed=config.seed, device=run.device, token_budget=config.token_budget
+        )
+        self._starting_recipe = self.model.recipe
+        if origin and origin.centre:
+            self.model.use_centre(origin.centre, origin.label_shares)
+        elif self.model.wants_centre and config.centre != "private":
+            self.model.centre_on_public_rows()
+        if config.centre == "private" and not self.model.wants_centre:
+            raise InputError("centre is 'private', but the model's head is trained already, and keeps its own centre")
 
-    @cached_property
-    def digest(self) -> str:
-        return Blueprint.digest_of(hub.model_folder(self.checkpoint.reference, weights=True))
-
-    def proposals(self, run_id: str, blueprint: Blueprint | None = None) -> Callable[[int], Proposal]:
-        def proposal(client: int) -> Proposal:
-            terms = Terms.from_config(self.config, client)
-            return Proposal(run_id=run_id, client=client, terms=terms, optimizer=self._optimizer, blueprint=blueprint)
-
-        return proposal
-
-    def begin(self, folder: RunFolder, **first_time: object) -> Summary:
-        """From wherever the folder stands. `first_time` goes into the summary of a run that has none yet."""
-        preview = self.preview
-        summary = folder.current_summary(preview.unstarted(folder.path).changed(**first_time))
-        summary = summary.changed(status="running", error=None, diverged=False, backend=preview.planned.backend)
-        folder.write_summary(summary)
-        recipe = self.model.recipe
+    def origin(self) -> Origin:
+        recipe, task = self.model.recipe, self.run.task
         has_frozen = recipe.train != "full" or recipe.layers is not None
-        folder.write_origin(Origin(centre=recipe.centre, frozen_digest=self.digest if has_frozen else None))
-        folder.write_environment(self._environment())
-        return summary
-
-    def progress(self, summary: Summary) -> Progress:
-        """With no estimate of the time."""
-        rounds = range(1, self.config.rounds + 1)
-        in_all = sum(self._steps_a_round(client) for round in rounds for client in chosen_clients(self.config, round))
-        return Progress(
-            steps_done=min(in_all, sum(each.steps for each in summary.clients)), steps=in_all, seconds_left=0
+        return Origin(
+            centre=recipe.centre,
+            label_shares=self.model.label_shares,
+            frozen_digest=self._digest if has_frozen else None,
+            label_names=task.label_names,
+            pairs=task.has_pairs,
+            evaluation_digest=self._evaluation_digest,
         )
 
-    def coordinator(
-        self,
-        *,
-        proposal: Callable[[int], Proposal],
-        members: Mapping[int, Member],
-        summary: Summary,
-        folder: RunFolder,
-        control: RunControl,
-        observer: Observer,
-        pace: Pace | None,
-    ) -> Coordinator:
-        """`pace` is for clients that train out of sight: it then moves with each release."""
-
-        def released(receipt: Receipt) -> None:
-            if pace:
-                pace.step(self._steps_a_round(receipt.client))
-                control.publish(pace.progress())
-                observer.advanced(pace.progress())
-                control.stop_if_asked()
-
-        def waiting(absent: list[str]) -> None:
-            control.stop_if_asked()
-            observer.waiting(absent)
-
-        return Coordinator(
-            config=self.config,
-            proposal=proposal,
-            members=members,
-            folder=folder,
-            model=self.model,
-            summary=summary,
-            on_change=observer.changed,
-            on_release=released,
-            on_wait=waiting,
+    def proposal(self, client: int) -> Proposal:
+        optimizer = self.run.optimizer if self.config.algorithm == "fedavg" else None
+        blueprint = self._blueprint if self.config.deployment else None
+        return Proposal(
+            run_id=self.run_id, client=client, terms=self.run.terms(client), optimizer=optimizer, blueprint=blueprint
         )
 
-    def _steps_a_round(self, client: int) -> int:
-        return self.preview.planned.clients[client - 1].planned_steps // self.config.rounds
+    def export(self, weights: Weights, summary: Summary, name: str, folder: Path) -> None:
+        export_model(self.model, weights, summary, EarlierRun.of(summary, run_id=self.run_id, name=name), folder)
 
-    def _environment(self) -> dict[str, Any]:
+    def environment(self) -> dict[str, Any]:
         disabled = self.model.learner.kernels.disabled
         return {
             "versions": {
@@ -125,8 +77,84 @@ class ServerSide:
                 **{package: version(package) for package in _RECORDED_PACKAGES},
             },
             "platform": platform.platform(),
-            "device": str(self.preview.device),
-            "backend": self.preview.planned.backend,
+            "device": str(self.run.device),
+            "backend": self.run.summary.backend,
             **({"disabled_kernels": ", ".join(disabled)} if disabled else {}),
             "model_revision": self.checkpoint.revision,
         }
+
+    def _check_unchanged(self, origin: Origin) -> None:
+        names = self.run.task.label_names
+        if origin.label_names not in (None, names):
+            raise RunError(
+                f"the classes have changed since the run began, from {', '.join(origin.label_names or ())} to "
+                f"{', '.join(names)}: restore them"
+            )
+        if origin.evaluation_digest not in (None, self._evaluation_digest):
+            name = self.config.eval_data or self.run.task.title
+            raise RunError(f"the evaluation set ({name}) has changed since the run began: restore it")
+        if origin.frozen_digest and origin.frozen_digest != self._digest:
+            raise RunError(
+                f"model {self.checkpoint.reference!r} has other weights than when the run began: restore them"
+            )
+
+    @cached_property
+    def _digest(self) -> str:
+        return Blueprint.digest_of(
+            hub.model_folder(self.checkpoint.reference, weights=True, revision=self.config.revision)
+        )
+
+    @cached_property
+    def _evaluation_digest(self) -> str:
+        """Of public rows, in any order."""
+        rows = [
+            sorted(zip(split.rows(), split.labels.tolist(), strict=True)) for split in self.run.task.evaluation.values()
+        ]
+        return hashlib.sha256(json.dumps(rows).encode()).hexdigest()
+
+    @cached_property
+    def _blueprint(self) -> Blueprint:
+        """A private centre is not in it: that comes later, and a site holds the run to its first proposal."""
+        objective, pairs, on_hub = (
+            self.run.task.objective,
+            self.run.task.has_pairs,
+            self.checkpoint.revision is not None,
+        )
+        try:
+            return Blueprint(
+                model=self.checkpoint.reference if on_hub else Path(self.checkpoint.reference).name,
+                on_hub=on_hub,
+                revision=self.config.revision,
+                digest=self._digest,
+                max_length=self.config.max_length,
+                label_names=objective.label_names,
+                objective_name=None
+                if objective.name == "classes" or self.config.task != "demo"
+                else self.config.objective,
+                score_range=self.config.score_range,
+                texts=None if pairs is None else 1 + pairs,
+                recipe=self._starting_recipe if self.config.centre == "private" else self.model.recipe,
+            )
+        except ValidationError as error:
+            what = "model" if error.errors()[0]["loc"][0] == "model" else "labels"
+            raise InputError(
+                f"{what}: sites take at most 10,000 names, each of up to 200 printable characters"
+            ) from None
+
+
+def export_model(model: GlobalModel, weights: Weights, summary: Summary, this_run: EarlierRun, folder: Path) -> None:
+    """With its history, and a card that says how it was trained."""
+    if summary.epsilon is None:
+        privacy = "It was trained with no privacy, and may reveal its training data."
+    else:
+        guarantee = formatting.guarantee(summary.epsilon, summary.delta, summary.adjacency)
+        privacy = f"It was trained with differential privacy: {guarantee} for each {summary.unit}."
+    facts = [
+        f"flip trained it on {summary.task}, with {formatting.counted(len(summary.clients), 'client')}, "
+        f"for {summary.rounds} of {summary.planned_rounds} rounds.",
+        privacy,
+        *(earlier.sentence() for earlier in summary.inherited),
+        *([summary.quality.sentence(summary.metrics)] if summary.quality else []),
+    ]
+    model.export(weights, folder, facts)
+    write_history(folder, (*summary.inherited, this_run))

@@ -2,47 +2,43 @@
 
 import logging
 from collections.abc import Callable
-from typing import Protocol
 
 from flwr.app import Context, Error, Message
 from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import ClientAppCallable
 from flwr.common.constant import ErrorCode
 
-from flip.clients.refusal import Refusal
+from flip.clients.client import Client
+from flip.clients.refusal import FinalRefusal, Refusal
 from flip.clients.site import Site
+from flip.config.record import Record
+from flip.flower import content
 from flip.protocol import messages
-from flip.protocol.training_request import Receipt
+from flip.protocol.messages import CentreRequest, Proposal, Release, RoundRequest, Weights
 
 logger = logging.getLogger(__name__)
 
 FAILURE = "it failed with an error that only its own log shows"
 
 
-class Participant(Protocol):
-    def reserve(self, proposal: messages.Proposal) -> Receipt: ...
-
-    def train(self, request: messages.RoundRequest, weights: messages.Weights) -> messages.Release: ...
-
-
-def create_client_app(open_client: Callable[[Context], Participant]) -> ClientApp:
+def create_client_app(open_client: Callable[[Context], Client | Site]) -> ClientApp:
     app = ClientApp(mods=[_keep_errors_local])
 
     @app.query("reserve")
     def reserve(message: Message, context: Context) -> Message:
-        receipt = open_client(context).reserve(messages.decode(messages.Proposal, message.content))
-        return Message(messages.encode(receipt), reply_to=message)
+        return _reply(message, open_client(context).reserve(content.decode(Proposal, message.content)))
 
-    @app.train()
-    def train(message: Message, context: Context) -> Message:
-        request, weights = (
-            messages.decode(messages.RoundRequest, message.content),
-            messages.take_tensors(message.content),
-        )
-        release = open_client(context).train(request, weights)
-        del weights
-        return Message(messages.encode(release.receipt, messages.encode_tensors(release.update)), reply_to=message)
+    def releasing(verb: str, kind: type[Proposal]) -> ClientAppCallable:
+        def handle(message: Message, context: Context) -> Message:
+            compute = getattr(open_client(context), verb)
+            release: Release = compute(content.decode(kind, message.content), content.take_tensors(message.content))
+            return _reply(message, release.receipt, release.update)
 
+        return handle
+
+    app.train()(releasing("train", RoundRequest))
+    app.query("centre")(releasing("centre", CentreRequest))
+    app.query("score")(releasing("score", RoundRequest))
     return app
 
 
@@ -52,21 +48,22 @@ def create_site_app(site: Site) -> ClientApp:
 
     @app.query("introduce")
     def introduce(message: Message, context: Context) -> Message:
-        return Message(messages.encode(site.introduce()), reply_to=message)
+        return _reply(message, site.introduce())
 
     @app.query("check")
     def check(message: Message, context: Context) -> Message:
-        return Message(
-            messages.encode(site.check(messages.decode(messages.Proposal, message.content))), reply_to=message
-        )
+        return _reply(message, site.check(content.decode(Proposal, message.content)))
 
     @app.query("close")
     def close(message: Message, context: Context) -> Message:
-        return Message(
-            messages.encode(site.close(messages.decode(messages.Proposal, message.content))), reply_to=message
-        )
+        return _reply(message, site.close(content.decode(Proposal, message.content)))
 
     return app
+
+
+def _reply(message: Message, record: Record, tensors: Weights | None = None) -> Message:
+    encoded = None if tensors is None else content.encode_tensors(tensors)
+    return Message(content.encode(record, encoded), reply_to=message)
 
 
 def _keep_errors_local(message: Message, context: Context, handle: ClientAppCallable) -> Message:
@@ -76,7 +73,8 @@ def _keep_errors_local(message: Message, context: Context, handle: ClientAppCall
     except (Refusal, messages.Unreadable) as refusal:
         reason = str(refusal) if isinstance(refusal, Refusal) else f"the request {refusal}"
         logger.info("Refused a request: %s", messages.printable(reason))
-        return Message(Error(ErrorCode.MOD_FAILED_PRECONDITION, reason), reply_to=message)
+        code = content.FINAL_REFUSAL if isinstance(refusal, FinalRefusal) else ErrorCode.MOD_FAILED_PRECONDITION
+        return Message(Error(code, reason), reply_to=message)
     except Exception as error:
         logger.error(
             "Log of client %s: %s: %s",

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import httpx
 from flwr.app import Error, Message
@@ -38,11 +39,20 @@ _LOST = Error(ErrorCode.NODE_UNAVAILABLE, "the request or its answer was lost")
 _UNREADABLE = Error(ErrorCode.UNKNOWN, "its answer cannot be read")
 
 
-def site_nodes(folder: ServerFolder) -> dict[str, NodeInfo]:
+class SiteNode(NamedTuple):
+    node_id: int
+    connected: bool
+
+
+def site_nodes(folder: ServerFolder) -> dict[str, SiteNode]:
     """The SuperLink's entry for each site that is not revoked."""
     with _explaining(folder), connect(ControlHttpClient, folder.socket) as control:
         nodes = control.ListNodes(ListNodesRequest()).nodes_info
-    return {node.name: node for node in nodes if node.status != NodeStatus.UNREGISTERED}
+    return {
+        node.name: SiteNode(node.node_id, node.status == NodeStatus.ONLINE)
+        for node in nodes
+        if node.status != NodeStatus.UNREGISTERED
+    }
 
 
 @contextmanager

@@ -1,9 +1,8 @@
 """A Flower grid in this process: nothing to start, and one model in memory for all clients."""
 
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from copy import deepcopy
-from typing import TYPE_CHECKING
 
 from flwr.app import ArrayRecord, Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
@@ -12,17 +11,15 @@ from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
-from flip.flower.server_app import create_server_app
-
-if TYPE_CHECKING:
-    from flip.server.coordinator import Coordinator
+from flip.clients.client import Client
+from flip.flower.client_app import create_client_app
 
 _RUN_ID = 1
-_SERVER_NODE = 0
+SERVER_NODE = 0
 
 
-def run_server_app(coordinator: "Coordinator", grid: Grid) -> None:
-    create_server_app(lambda _: coordinator)(grid, _context(_SERVER_NODE))
+def grid_of(clients: Mapping[int, Client]) -> "LocalGrid":
+    return LocalGrid(create_client_app(lambda context: clients[context.node_id]), len(clients))
 
 
 class LocalGrid(Grid):
@@ -30,9 +27,9 @@ class LocalGrid(Grid):
 
     def __init__(self, client_app: ClientApp, clients: int) -> None:
         # Flower's own runtimes set these, and no Message can be made without them.
-        TaskIdentity.task_id, TaskIdentity.run_id, TaskIdentity.node_id = 1, _RUN_ID, _SERVER_NODE
+        TaskIdentity.task_id, TaskIdentity.run_id, TaskIdentity.node_id = 1, _RUN_ID, SERVER_NODE
         self._client_app = client_app
-        self._contexts = {node: _context(node) for node in range(1, clients + 1)}
+        self._contexts = {node: context_of(node) for node in range(1, clients + 1)}
         self._waiting: dict[str, Message] = {}
         self._run = Run.create_empty(_RUN_ID)
 
@@ -86,5 +83,5 @@ class LocalGrid(Grid):
             return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, str(error)), reply_to=message)
 
 
-def _context(node: int) -> Context:
+def context_of(node: int) -> Context:
     return Context(run_id=_RUN_ID, node_id=node, node_config={}, state=RecordDict(), run_config={})

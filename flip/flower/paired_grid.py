@@ -16,39 +16,16 @@ import torch
 from flwr.app import Context, Message
 
 from flip.clients.client import Client
-from flip.engine.encoder import PackedEncoder
-from flip.engine.learner import BackpropLearner, Learner
-from flip.engine.stream import room_for_buffers
-from flip.federation.resolve import Preview
+from flip.engine.learner import BackpropLearner
 from flip.flower.client_app import create_client_app
 from flip.flower.local_grid import LocalGrid
 from flip.kernels.precision import full_precision
-
-_MOST_WEIGHTS = 30_000_000
-
-
-def gains_by_pairing(preview: Preview, learner: BackpropLearner) -> bool:
-    """Not where a client would often run alone on half of the threads, or a step is mostly Python."""
-    config, encoder = preview.config, learner.encoder
-    steps = [client.planned_steps for client in preview.planned.clients]
-    buffers = preview.planned.correlation.buffer_bytes if preview.planned.correlation else 0
-    return (
-        preview.device.type == "cpu"
-        and torch.get_num_threads() > 1
-        and config.precision == "fp32"  # bf16 switches settings of the whole process in mid-step
-        and isinstance(encoder, PackedEncoder)
-        and not encoder.trains_head_only
-        and learner.parameters.count_with_frozen <= _MOST_WEIGHTS
-        and 2 * buffers <= room_for_buffers(preview.device)
-        and (config.clients_a_round % 2 == 0 or config.clients_a_round > 8)
-        and max(steps) <= 1.25 * min(steps)
-    )
 
 
 class PairedGrid(LocalGrid):
     """Replies come in the order asked, and a client's `on_step` runs in the caller's thread, as on a LocalGrid."""
 
-    def __init__(self, clients: Mapping[int, Client], learners: list[Learner]) -> None:
+    def __init__(self, clients: Mapping[int, Client], learners: list[BackpropLearner]) -> None:
         super().__init__(create_client_app(self._open), len(clients))
         self._clients = clients
         self._learners = learners

@@ -20,6 +20,7 @@ from flwr.clientapp import ClientApp
 from flwr.common.constant import ErrorCode
 
 from flip.clients.client import Client
+from flip.clients.ledger import Ledger
 from flip.config import RunConfig
 from flip.engine.examples import Examples, Indices
 from flip.engine.recipe import Recipe
@@ -49,6 +50,7 @@ class Workload:
     recipe: Recipe
     token_budget: int | None
     train: Examples
+    persons: Indices | None
     shards: list[Indices]
     control: RunControl
 
@@ -203,7 +205,10 @@ def _worker_app(reference: Any, device: str) -> ClientApp:
 
     def open_client(context: Context) -> Client:
         number = context.node_id
-        examples = workload.train.select(workload.shards[number - 1])
-        return Client.holding(examples, number=number, learner=assembly.learner, ledger=workload.control.ledger(number))
+        rows, ledger = workload.shards[number - 1], Ledger(workload.control.ledger_file(number))
+        persons = None if workload.persons is None else workload.persons[rows]
+        return Client.holding(
+            workload.train.select(rows), persons=persons, number=number, learner=assembly.learner, ledger=ledger
+        )
 
     return create_client_app(open_client)

@@ -1,20 +1,22 @@
 """The Flower ServerApp."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
-if TYPE_CHECKING:
-    from flip.server.coordinator import Coordinator
+from flip.flower.local_grid import SERVER_NODE, context_of
 
 
-def create_server_app(open_coordinator: Callable[[Context], "Coordinator"]) -> ServerApp:
+def create_server_app(coordinate: Callable[[], None]) -> ServerApp:
     app = ServerApp()
 
     @app.main()
     def main(grid: Grid, context: Context) -> None:
-        open_coordinator(context).run(grid)
+        coordinate()
 
     return app
+
+
+def run_server_app(coordinate: Callable[[], None], grid: Grid) -> None:
+    create_server_app(coordinate)(grid, context_of(SERVER_NODE))

@@ -15,8 +15,9 @@ from flwr.clientapp import ClientApp
 from flwr.supercore.constant import TaskType
 from flwr.supernode.runtime.run_clientapp import pull_task_input, push_message
 
+from flip import formatting
 from flip.clients.policy import Policy
-from flip.clients.rollback_guard import Witness
+from flip.clients.rollback_guard import RollbackGuard
 from flip.clients.site import Site
 from flip.clients.site_data import SiteData
 from flip.deployment.folders import SiteFolder
@@ -32,10 +33,12 @@ def serve(folder: SiteFolder, policy: Policy, data: SiteData, file: Path | None)
     name = folder.read().name
     quieten_flower()
     with folder.serving(), _own_log(folder):
-        witness = Witness(folder.authority.read_bytes().strip() + name.encode(), folder.path, file)
-        witness.check(folder.ledger.read())
-        site = Site(policy, data, folder.ledger, on_charge=witness.note)
-        logger.info("Site %s has %d examples. %s", name, len(data.split), folder.ledger.read().sentence())
+        guard = RollbackGuard(folder.authority.read_bytes().strip() + name.encode(), folder.path, file)
+        guard.check(folder.ledger.read())
+        site = Site(policy, data, folder.ledger, on_charge=guard.note)
+        logger.info(
+            "Site %s has %s. %s", name, formatting.counted(data.size, policy.unit), folder.ledger.read().sentence()
+        )
         app = create_site_app(site)
         while True:
             with _supernode(folder) as events:

@@ -1,7 +1,19 @@
-"""Numbers as people read them."""
+"""Numbers and users' text as people read them."""
 
 import math
+import re
 from decimal import ROUND_CEILING, Context
+
+_CONTROL_CODES = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def escaped(text: str) -> str:
+    """With the codes that a terminal would obey written out. Tabs and line ends stay."""
+    return _CONTROL_CODES.sub(lambda code: code[0].encode("unicode_escape").decode(), text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def rounded_up(bound: float) -> str:

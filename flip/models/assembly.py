@@ -16,7 +16,7 @@ from flip.engine.architectures import architecture_of
 from flip.engine.examples import Examples
 from flip.engine.families import BERT_LIKE, check_supported
 from flip.engine.forward import ForwardLearner
-from flip.engine.head import FEATURE_LENGTH, head_of, normalised
+from flip.engine.head import BIAS_INPUT, FEATURE_LENGTH, head_of, normalised
 from flip.engine.learner import BackpropLearner
 from flip.engine.recipe import Recipe
 from flip.errors import InputError
@@ -67,6 +67,11 @@ class Assembly:
             texts = self.checkpoint.tokenize(Split((words,), np.zeros(len(words), np.int64)))
             start = normalised(self.learner.head_inputs(texts) - centre)
         head.weight.data.copy_(scale * start)
+
+    def with_output_offsets(self, weights: Mapping[str, Tensor], offsets: Tensor) -> dict[str, Tensor]:
+        """The weights of a normalised head, changed so that each output is higher by its offset."""
+        [name] = (f"{name}.bias" for name, module in self.model.named_children() if module is head_of(self.model))
+        return {**weights, name: weights[name] + offsets / BIAS_INPUT}
 
     def export(
         self, weights: Mapping[str, Tensor], folder: Path, *, pairs: bool | None, facts: Sequence[str] = ()

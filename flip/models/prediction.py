@@ -8,16 +8,19 @@ from flip.errors import InputError
 from flip.models.predictor import Predictor
 from flip.models.usage import USAGE_FILE
 from flip.objectives import Prediction
+from flip.storage import user_path
 
 
 def open_predictor(run: Path | str, device: str = "auto") -> Predictor:
     """`run` is a run's folder, or a copy of its `model/`."""
-    run = Path(run).expanduser()
+    run = user_path(run)
     for folder in (run, run / "model"):
         if (folder / USAGE_FILE).exists():
             return Predictor(folder, choose_device(device))
     if (run / "status.json").exists():
-        raise InputError(f"{run} has no finished model: finish the run with flip resume")
+        raise InputError(
+            f"{run} has no finished model: flip export gives the model as it stands, and flip resume finishes the run"
+        )
     raise InputError(f"{run} is not the folder of a run, or of a model that flip trained")
 
 

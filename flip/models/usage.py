@@ -5,9 +5,9 @@ from typing import Literal, Self
 
 from pydantic import Field
 
+from flip.config.record import Record
 from flip.engine.recipe import Head, Pooling
 from flip.errors import InputError
-from flip.protocol.training_request import Record
 
 ENCODER_FOLDER = "encoder"
 HEAD_FILE = "head.safetensors"

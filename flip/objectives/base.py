@@ -1,6 +1,7 @@
 """The interface that every objective implements."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -29,11 +30,10 @@ class Objective(ABC):
     problem_type: ClassVar[str | None]  # as transformers calls it
     sensitivity: ClassVar[float]  # the largest L2 norm of one example's totals, whatever its outputs and label
     label_type: ClassVar[type[np.generic]]
-    higher_is_better: ClassVar[bool] = True  # of the main metric
 
     label_names: tuple[str, ...] = ()
     score_range: tuple[float, float] | None = None
-    metrics: tuple[str, ...]  # the main one first
+    metrics: tuple[str, ...]  # the main one first. A perfect model scores 1 on it
 
     @property
     def output_names(self) -> tuple[str, ...]:
@@ -43,6 +43,26 @@ class Objective(ABC):
     def blank_labels(self, count: int) -> Labels:
         """Valid labels for examples that have none."""
         return np.zeros(count, self.label_type)
+
+    def encode(self, labels: Sequence[Any]) -> Labels:
+        """From a label for each row, as the reader gives them."""
+        return np.array(labels, self.label_type)
+
+    def renumbered(self, labels: Labels, positions: Sequence[int | None], classes: int) -> Labels:
+        """The labels among another list of classes, where class i stands at `positions[i]` or is missing."""
+        return labels
+
+    def no_outputs(self) -> Outputs:
+        """The outputs for no example."""
+        return np.zeros((0, max(1, len(self.output_names))), np.float32)
+
+    def label_counts(self, labels: Labels) -> Totals:
+        """What the head needs to know of how labels are spread: a sum to which an example adds a norm of at most 1."""
+        return np.zeros(0)
+
+    def training_offsets(self, shares: Totals) -> Totals:
+        """What to add to the outputs in training alone, given the mean of `label_counts`. Empty for nothing."""
+        return np.zeros(0)
 
     @abstractmethod
     def losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
@@ -67,6 +87,17 @@ class Objective(ABC):
     @abstractmethod
     def baseline(self, totals: Totals) -> float | None:
         """The main metric of the best constant answer, if the totals tell it."""
+
+    def other_baselines(self, totals: Totals, noise_std: float) -> dict[str, float]:
+        """What guessing scores on the other metrics that can show a model to be useful, at this noise on the totals."""
+        return {}
+
+    def within_range(self, metric: str, low: float, high: float) -> tuple[float, float]:
+        """The part of an interval that the metric can take."""
+        least, most = {"perplexity": (1, np.inf), "pearson": (-1, 1), "matthews_correlation": (-1, 1)}.get(
+            metric, (0, 1)
+        )
+        return float(max(low, least)), float(min(high, most))
 
     def sampling_variance(self, totals: Totals) -> Totals:
         """How much each total would vary over other examples from the same source. This is right for counts."""

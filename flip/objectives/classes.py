@@ -1,6 +1,7 @@
 """One class for each example."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,6 +12,10 @@ from flip.objectives.base import Labels, Objective, Outputs, Prediction, Totals,
 
 # Accuracy has two counts of its own: as a sum over the classes, it would collect the noise of them all.
 _ACCURACY_WEIGHT = math.sqrt(2)
+
+# At 1 a head would treat all classes as equally common, which costs accuracy. At 0 it would neglect the rare ones.
+_ADJUSTMENT = 0.8
+_RAREST = 0.05  # of an even share; a smaller one may be only noise
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,17 @@ class Classes(Objective):
 
     label_names: tuple[str, ...] = field()
     metrics: tuple[str, ...] = ("accuracy", "macro_f1")
+
+    def renumbered(self, labels: Labels, positions: Sequence[int | None], classes: int) -> Labels:
+        return np.array([at or 0 for at in positions], self.label_type).take(labels)
+
+    def label_counts(self, labels: Labels) -> Totals:
+        return np.bincount(labels, minlength=len(self.label_names)).astype(float)
+
+    def training_offsets(self, shares: Totals) -> Totals:
+        """Logit adjustment (Menon et al. 2021). Without it, clipping makes a model that never answers a rare class."""
+        logits = np.log(shares.clip(min=_RAREST / len(shares)))
+        return np.asarray(_ADJUSTMENT * (logits - logits.mean()))
 
     def losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
         return functional.cross_entropy(outputs, labels, reduction="none")
@@ -54,6 +70,12 @@ class Classes(Objective):
             return 0.0
         hits, misses, _ = totals[2:].reshape(3, -1)
         return round(float(ratio((hits + misses).max(), totals[:2].sum() / _ACCURACY_WEIGHT)), 14)
+
+    def other_baselines(self, totals: Totals, noise_std: float) -> dict[str, float]:
+        """Where one class is common, a model that finds the rare ones may be no more accurate than a constant."""
+        hits, misses, _ = totals[2:].reshape(3, -1)
+        counts = (hits + misses)[hits + misses != 0]
+        return {"macro_f1": 1 / len(counts)} if len(counts) and counts.min() >= 3 * noise_std else {}
 
     def sampling_variance(self, totals: Totals) -> Totals:
         return np.concatenate([_ACCURACY_WEIGHT * totals[:2], totals[2:]]).clip(min=0)

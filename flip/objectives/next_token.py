@@ -26,7 +26,6 @@ class NextToken(Objective):
     problem_type = None
     sensitivity = 1.0
     label_type = np.int64
-    higher_is_better = False
 
     metrics: tuple[str, ...] = ("perplexity",)
 

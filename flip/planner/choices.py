@@ -57,9 +57,9 @@ def by_accountant(config: RunConfig, client: int, examples: int) -> Iterator[tup
 
 def by_batch_size(config: RunConfig, client: int, examples: int) -> Iterator[PrivacyPlan]:
     """Plans from a quarter to four times the batch size, for the same budget and epochs."""
-    chosen = Terms.from_config(config, client).batch_size
+    chosen = Terms.from_config(config, client).schedule(examples).batch_size
     for batch_size in sorted({min(examples, max(1, int(chosen * 2.0**power))) for power in range(-2, 3)}):
         try:
-            yield plan_of(config.replace(batch_size=batch_size), client, examples)
+            yield plan_of(config.replace(batch_size=batch_size, sample_rate=None), client, examples)
         except InputError:
             continue

@@ -10,10 +10,10 @@ import numpy as np
 from pydantic import Field, PositiveFloat, PositiveInt, ValidationError, model_validator
 
 from flip.config import RunConfig
+from flip.config.record import Record
 from flip.errors import InputError
 from flip.planner.forecast import Shape
 from flip.planner.surface import Surface, Values
-from flip.protocol.training_request import Record
 
 FIT_FILE = "fit.json"
 FEWEST_RATIOS = 2

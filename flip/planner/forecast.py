@@ -10,12 +10,12 @@ import torch
 from pydantic import PositiveInt
 
 from flip.config import RunConfig
+from flip.config.record import Record
 from flip.data.task import Split, Task
 from flip.engine.learner import DEFAULT_TOKEN_BUDGET
 from flip.engine.recipe import Recipe
 from flip.errors import InputError
 from flip.models import hub
-from flip.protocol.training_request import Record
 from flip.runs.summary import Summary
 
 # Fitted to runs of the 2-layer BERT and bert-base on two cores.

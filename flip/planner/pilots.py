@@ -16,6 +16,7 @@ import torch
 from filelock import FileLock, Timeout
 
 import flip
+from flip.clients.algorithms import weight_change
 from flip.config import RunConfig
 from flip.data.partitions import partition
 from flip.data.task import Task
@@ -37,7 +38,7 @@ from flip.planner.fit import (
 )
 from flip.planner.forecast import read_shape
 from flip.protocol.messages import Weights
-from flip.server.aggregation import FederatedAverage, NotFinite
+from flip.server.algorithms import FedAvg, NotFinite
 from flip.server.global_model import GlobalModel
 from flip.storage import replace_text
 
@@ -70,6 +71,8 @@ class Bench:
         self._model = GlobalModel(
             self._checkpoint, task, config.recipe(), seed=config.seed, device=device, token_budget=config.token_budget
         )
+        if self._model.wants_centre:
+            self._model.centre_on_public_rows()
         self._start = self._model.learner.parameters.snapshot()
 
     @cached_property
@@ -97,7 +100,7 @@ class Bench:
         weights, outcomes = self._start, []
         states: list[State | None] = [None] * setup.clients
         for taken in range(0, int(setup.steps[-1]), setup.local_steps):
-            average = FederatedAverage(weights)
+            average = FedAvg(weights, {}, learner, optimizer)
             for client, examples in enumerate(self._shards):
                 schedule = Schedule(examples=len(examples), batch_size=setup.batch_size, steps=int(setup.steps[-1]))
                 plan = PrivacyPlan.of(
@@ -105,12 +108,9 @@ class Bench:
                 )
                 learner.parameters.load(weights)
                 trainer = Trainer(learner, examples, plan, optimizer, steps_taken=taken, state=states[client])
-                for _ in range(setup.local_steps):
-                    trainer.step()
+                average.add(weight_change(trainer, learner.parameters, weights, setup.local_steps, lambda: None), plan)
                 states[client] = trainer.state()
-                update = {name: tensor.sub_(weights[name]) for name, tensor in learner.parameters.snapshot().items()}
-                average.add(update, examples=len(examples))
-            weights = average.result()
+            weights, _ = average.result()
             outcomes.append(self.evaluate(weights))
             on_round()
         losses, scores = (tuple(round(getattr(each, name), 5) for each in outcomes) for name in ("loss", "score"))

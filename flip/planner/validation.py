@@ -12,6 +12,7 @@ import torch
 
 from flip.accounting import epsilon_spent
 from flip.config import DEFAULT_BATCH_SIZE, RunConfig
+from flip.config.record import Record
 from flip.data.loading import load_task
 from flip.data.partitions import shard_sizes
 from flip.mechanism import PrivacyPlan, Schedule
@@ -19,7 +20,6 @@ from flip.planner import advice
 from flip.planner.fit import FIT_FILE, Fit, Outcome, Trial, Variant, learning_settings
 from flip.planner.options import Caps
 from flip.planner.pilots import Bench
-from flip.protocol.training_request import Record
 from flip.runs.folder import RunFolder
 from flip.storage import replace_text
 

@@ -1,32 +1,34 @@
-"""What passes between the server and a client, to and from the content of Flower messages."""
+"""What passes between the server and a client."""
 
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated, Literal
 
-import safetensors.torch
-from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 from pydantic import Field, NonNegativeFloat
 from torch import Tensor
 
+from flip.config.record import Record
 from flip.engine.parameters import shapes_of
-from flip.engine.recipe import Recipe
+from flip.engine.recipe import ObjectiveName, Precision, Recipe
 from flip.engine.settings import OptimizerSettings
 from flip.errors import RunError
-from flip.mechanism import MAX_EXAMPLES, MAX_STEPS, Adjacency, Budget
-from flip.protocol.training_request import Receipt, Record, Terms
+from flip.mechanism import MAX_EXAMPLES, MAX_STEPS, Adjacency, Budget, Unit
+from flip.objectives import Objective, objective_named
+from flip.protocol.training_request import Receipt, Terms
 
 Weights = dict[str, Tensor]
-AnyRecord = TypeVar("AnyRecord", bound=Record)
 Name = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^\P{Cc}*$")]
+
+SUM = "sum"  # the name of the one tensor of a centre or of scores
+# The two parts of a centre's sum. Their squares add up to 1, which is then its sensitivity.
+FEATURE_WEIGHT, COUNT_WEIGHT = 0.8, 0.6
 
 MISSHAPEN = "does not have the run's shape"
 NOT_FINITE = "is not finite"
 _LONGEST_REASON = 400
-_PARCEL_BYTES = 20_000_000
 
 
 class Unreadable(RunError):
@@ -44,6 +46,9 @@ class Introduction(Record):
     adjacency: Adjacency
     epsilon_spent: NonNegativeFloat
     delta_spent: NonNegativeFloat
+    unit: Unit = "row"
+    backend: Literal["cuda", "cpu", "torch"] | None = None
+    precision: Precision | None = None  # of its latest release
 
     @property
     def epsilon_left(self) -> float:
@@ -61,9 +66,17 @@ class Blueprint(Record):
     on_hub: bool
     digest: str = Field(max_length=64)  # frozen weights never travel, so both ends must have the same
     max_length: int = Field(ge=8)
-    label_names: tuple[Name, ...] = Field(max_length=10_000)  # empty for regression
+    label_names: tuple[Name, ...] = Field(max_length=10_000)
+    objective_name: ObjectiveName | None = None  # None is classes, or a score if there are no label names
+    score_range: tuple[float, float] | None = None
+    revision: str | None = Field(None, pattern="^[0-9a-f]{40}$")  # the commit on the hub
     texts: int | None  # in an example, if the server has any to tell by
     recipe: Recipe
+
+    @property
+    def objective(self) -> Objective:
+        name = self.objective_name or ("classes" if self.label_names else "score")
+        return objective_named(name, self.label_names, self.score_range)
 
     @staticmethod
     def digest_of(folder: Path) -> str:
@@ -81,55 +94,30 @@ class Proposal(Record):
     run_id: str = Field(pattern="^[0-9a-f]{32}$")  # it names a file
     client: int = Field(1, ge=1)
     terms: Terms
-    optimizer: OptimizerSettings
+    optimizer: OptimizerSettings | None  # None where the server takes the steps
     blueprint: Blueprint | None = None  # simulated clients share the server's model
 
 
 class RoundRequest(Proposal):
+    """Asks for a round's update, or for scores after it. The weights come with it."""
+
     round: int = Field(ge=1, le=MAX_STEPS)
+    centre: tuple[float, ...] = Field((), repr=False)  # in place of the recipe's, once the clients have released one
+
+
+class CentreRequest(Proposal):
+    """Asks for the noised sum of the head's inputs. Each is measured from the anchor, and clipped to the radius."""
+
+    anchor: tuple[float, ...] = Field(min_length=1, repr=False)
+    radius: float = Field(ge=1e-6, le=1e12)
 
 
 @dataclass(frozen=True)
 class Release:
-    """All that leaves a client in a round."""
+    """All that leaves a client in one reply."""
 
     receipt: Receipt
-    update: Weights = field(repr=False)  # its weights after the noisy steps, less those that it was sent
-
-
-def encode_tensors(tensors: Mapping[str, Tensor]) -> ArrayRecord:
-    """In parcels: Flower makes several HTTP requests for each array, and holds an array thrice while it joins it."""
-    parcels: list[Weights] = [{}]
-    for name, tensor in tensors.items():
-        if sum(each.nbytes for each in parcels[-1].values()) > _PARCEL_BYTES:
-            parcels.append({})
-        parcels[-1][name] = tensor
-    packed = map(safetensors.torch.save, parcels)
-    return ArrayRecord({str(at): Array("uint8", (len(data),), "safetensors", data) for at, data in enumerate(packed)})
-
-
-def encode(record: Record, tensors: ArrayRecord | None = None) -> RecordDict:
-    content = RecordDict({"record": ConfigRecord({"json": record.model_dump_json()})})
-    if tensors is not None:
-        content["tensors"] = tensors
-    return content
-
-
-def decode(kind: type[AnyRecord], content: RecordDict) -> AnyRecord:
-    try:
-        return kind.model_validate_json(str(content.config_records["record"]["json"]))
-    except (ValueError, KeyError):
-        raise Unreadable from None
-
-
-def take_tensors(content: RecordDict) -> Weights:
-    """Empties the message as it goes, so that the model is not in memory twice."""
-    try:
-        arrays = content.array_records["tensors"]
-        parcels = [safetensors.torch.load(arrays.pop(key).data) for key in list(arrays)]
-    except Exception:  # safetensors and torch each have their own ways to reject bytes
-        raise Unreadable from None
-    return {name: tensor for parcel in parcels for name, tensor in parcel.items()}
+    update: Weights = field(repr=False)  # noised: a change of weights, a gradient, a centre or scores
 
 
 def check_tensors(tensors: Weights, *, like: Mapping[str, Tensor]) -> str | None:

@@ -3,22 +3,21 @@
 import math
 from dataclasses import asdict
 from fractions import Fraction
-from typing import Self
+from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
 from flip import formatting
-from flip.accounting import calibrate, epsilon_spent
+from flip.accounting import calibrate
 from flip.accounting.error import NEARLY_AS_GOOD, relative_error
+from flip.accounting.guarantee import epsilon_released
 from flip.config import RunConfig
+from flip.config.record import Record
+from flip.engine.recipe import Precision
+from flip.engine.settings import AlgorithmName
 from flip.errors import InputError
-from flip.mechanism import Banded, BaselinePlan, Budget, Mechanism, NoiseName, Plan, PrivacyPlan, Schedule
-
-
-class Record(BaseModel):
-    """Plain data that is sent or stored as JSON."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+from flip.mechanism import Banded, BaselinePlan, Budget, Mechanism, NoiseName, Plan, PrivacyPlan, Schedule, Unit
+from flip.protocol.hold_out import NONE_HELD_OUT, HoldOut, hold_out
 
 
 class Privacy(Record):
@@ -42,6 +41,10 @@ class Receipt(Record):
     steps: int  # taken so far, over all rounds
     epsilon: float | None  # spent so far; None without privacy
     delta: float | None
+    centred: bool = False  # whether it has released the centre
+    score_share: float = Field(0, ge=0, le=1)  # of the scores' budget, as far as it is spent
+    backend: Literal["cuda", "cpu", "torch"] | None = None  # what it really runs on
+    precision: Precision | None = None
 
 
 class Correlation(Record):
@@ -79,47 +82,89 @@ class Correlation(Record):
 
 
 class Terms(Record):
+    """Its methods take the client's declared `size`, which counts its held-out units too."""
+
     rounds: int = Field(ge=1)
     local_epochs: float = Field(gt=0)
     local_steps: int | None = Field(ge=1)  # takes the place of local_epochs
-    batch_size: int = Field(ge=1)
+    batch_size: int | None = Field(ge=1)
+    sample_rate: float | None = Field(None, gt=0, le=1)  # counts where there is no batch size
     privacy: Privacy | NoPrivacy
+    algorithm: AlgorithmName = "fedavg"
+    unit: Unit = "row"
+    centre: bool = False  # whether the client releases the mean of the head's input
+    scores: bool = False  # whether it holds units out, and releases scores on them
 
     @classmethod
     def from_config(cls, config: RunConfig, client: int) -> Self:
-        """The terms for one client, from a configuration whose batch size is filled in."""
-        if config.batch_size is None:
+        """The terms for one client, from a configuration whose batch size or sample rate is filled in."""
+        if config.batch_size is None and config.sample_rate is None:
             raise ValueError("the batch size is not filled in")
         return cls(
             rounds=config.rounds,
             local_epochs=config.local_epochs or 1,
             local_steps=config.local_steps,
             batch_size=config.batch_size,
+            sample_rate=config.sample_rate,
             privacy=NoPrivacy(seed=config.seed * config.clients + client)
             if config.no_privacy
             else Privacy(budget=config.budget(client), mechanism=config.mechanism(), clip_norm=config.clip_norm),
+            algorithm=config.algorithm or "fedavg",
+            unit=config.unit,
+            centre=config.centre == "private",
+            scores=config.scoring == "clients",
         )
 
-    def steps_a_round(self, examples: int) -> int:
-        # As a decimal fraction, so that 1.1 epochs of 100 steps are 110 steps and not 111.
-        return self.local_steps or math.ceil(Fraction(str(self.local_epochs)) * examples / self.batch_size)
+    @property
+    def budget(self) -> Budget | None:
+        return self.privacy.budget if isinstance(self.privacy, Privacy) else None
 
-    def schedule(self, examples: int) -> Schedule:
+    def hold_out(self, size: int) -> HoldOut:
+        mechanism = self.privacy.mechanism if isinstance(self.privacy, Privacy) else None
+        return hold_out(size, mechanism, self.budget) if self.scores else NONE_HELD_OUT
+
+    def steps_a_round(self, size: int) -> int:
+        return self.schedule(size).steps // self.rounds
+
+    def schedule(self, size: int) -> Schedule:
         """For every round: being left out of some earns no amplification against the server that chooses."""
-        return Schedule(examples=examples, batch_size=self.batch_size, steps=self.rounds * self.steps_a_round(examples))
+        examples = size - self.hold_out(size).planned
+        batch_size = self.batch_size or max(1, round((self.sample_rate or 1) * examples))
+        if batch_size <= size:
+            batch_size = min(batch_size, examples)
+        # As a decimal fraction, so that 1.1 epochs of 100 steps are 110 steps and not 111.
+        steps = self.local_steps or math.ceil(Fraction(str(self.local_epochs)) * examples / batch_size)
+        return Schedule(
+            examples=examples, batch_size=batch_size, steps=self.rounds * (1 if self.algorithm == "fedsgd" else steps)
+        )
 
-    def plan(self, examples: int) -> Plan:
-        schedule, privacy = self.schedule(examples), self.privacy
+    def plan(self, size: int) -> Plan:
+        schedule, privacy = self.schedule(size), self.privacy
         if isinstance(privacy, NoPrivacy):
             return BaselinePlan(**asdict(schedule), seed=privacy.seed)
         return calibrate(
-            budget=privacy.budget, mechanism=privacy.mechanism, schedule=schedule, clip_norm=privacy.clip_norm
+            budget=privacy.budget,
+            mechanism=privacy.mechanism,
+            schedule=schedule,
+            clip_norm=privacy.clip_norm,
+            centre=self.centre,
+            scores=self.scores,
         )
 
-    def receipt(self, plan: Plan, *, client: int, round: int, steps: int) -> Receipt:
+    def receipt(
+        self, plan: Plan, *, client: int, round: int, steps: int, centred: bool = False, score_share: float = 0
+    ) -> Receipt:
         epsilon = delta = None
-        if isinstance(plan, PrivacyPlan) and isinstance(self.privacy, Privacy):
-            delta = self.privacy.budget.delta
-            # The whole plan's bound holds for a part of it too, and a numerical accountant need not be monotone.
-            epsilon = min(epsilon_spent(plan, steps=count, delta=delta) for count in (steps, plan.steps))
-        return Receipt(client=client, round=round, plan=plan, steps=steps, epsilon=epsilon, delta=delta)
+        if isinstance(plan, PrivacyPlan) and self.budget:
+            delta = self.budget.delta
+            epsilon = epsilon_released(plan, steps=steps, centred=centred, score_share=score_share, delta=delta)
+        return Receipt(
+            client=client,
+            round=round,
+            plan=plan,
+            steps=steps,
+            centred=centred,
+            score_share=score_share,
+            epsilon=epsilon,
+            delta=delta,
+        )

@@ -9,10 +9,11 @@ from pydantic import ValidationError
 
 from flip.accounting import advantage, risk
 from flip.audit.record import Audit
+from flip.config.record import Record
 from flip.engine.recipe import Recipe
 from flip.errors import Damage
 from flip.mechanism import Accountant, Adjacency, NoiseName, PrivacyPlan, Sampler
-from flip.protocol.training_request import Correlation, Record
+from flip.protocol.training_request import Correlation, Terms
 from flip.runs.folder import RoundRecord, Run
 from flip.runs.summary import ClientSummary, Skip, Status
 from flip.runs.totals import Spending, Survey
@@ -26,6 +27,8 @@ class ClientFacts(Record):
     examples: int
     steps: int
     epsilon: float | None  # of those steps
+    centred: bool = False
+    score_share: float = 0
     budget: float | None
     plan: PrivacyPlan | None
 
@@ -76,13 +79,13 @@ def build_report(run: Run, survey: Survey) -> Report:
     try:
         clients = sorted((_client_facts(run, each) for each in summary.clients), key=lambda each: -(each.epsilon or 0))
         return Report(
-            **summary.model_dump(include=set(Report.model_fields) - {"clients", "rounds", "planned_rounds"}),
+            **summary.model_dump(include=set(Report.model_fields) - {"clients", "rounds", "planned_rounds", "name"}),
             planned_rounds=run.config.rounds,
             noise=mechanism.noise,
             bands=mechanism.bands,
             recipe=run.config.recipe(),
             deployed=run.config.deployment is not None,
-            name=run.path.name,
+            name=summary.name or run.path.name,
             run_id=run.run_id,
             clients=tuple(clients),
             rounds=tuple(run.rounds),
@@ -102,11 +105,13 @@ def _client_facts(run: Run, client: ClientSummary) -> ClientFacts:
         budget = run.config.budget(client.client).epsilon
         plan = PrivacyPlan(
             examples=client.examples,
-            batch_size=run.config.batch_size or run.summary.batch_size,
+            batch_size=Terms.from_config(run.config, client.client).schedule(client.size).batch_size,
             steps=client.planned_steps,
             mechanism=run.config.mechanism(),
             clip_norm=run.config.clip_norm,
             noise_multiplier=client.noise_multiplier,
+            centre_noise_multiplier=client.centre_noise_multiplier,
+            score_noise_multiplier=client.score_noise_multiplier,
         )
     return ClientFacts(**client.model_dump(include=set(ClientFacts.model_fields)), budget=budget, plan=plan)
 

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from flip.accounting import epsilon_spent
+from flip.accounting.guarantee import epsilon_released
 from flip.audit.record import Audit, judge
 from flip.mechanism import PrivacyPlan
-from flip.protocol.training_request import Correlation
+from flip.protocol.hold_out import score_shares
+from flip.protocol.training_request import Correlation, Receipt
 from flip.report.facts import ClientFacts, Report, Risk, risk_of
 
 # Allows for another machine's arithmetic.
@@ -55,7 +56,17 @@ def _check_client(client: ClientFacts, report: Report, delta: float) -> Iterator
         getattr(report, name) != getattr(plan.mechanism, name) for name in _TERMS
     ):
         yield f"its plan has another size, {', '.join(_TERMS[:-1])} or {_TERMS[-1]} than the report states"
-    if epsilon_spent(plan, steps=plan.steps, delta=delta) > client.budget * (1 + RELATIVE_TOLERANCE):
+    has_scores = plan.score_noise_multiplier is not None
+    scored = [each.round for each in report.rounds if each.quality and client.client in each.quality.clients]
+    if sum(score_shares(report.planned_rounds).get(round, math.inf) for round in scored) > client.score_share + 1e-9:
+        yield "it released scores that its epsilon does not count"
+        return
+    if (client.score_share and not has_scores) or (client.centred and plan.centre_noise_multiplier is None):
+        yield "it released scores or a centre for which its plan has no noise"
+        return
+    if epsilon_released(plan, steps=plan.steps, centred=False, score_share=has_scores, delta=delta) > client.budget * (
+        1 + RELATIVE_TOLERANCE
+    ):
         yield f"its plan exceeds its budget of epsilon {client.budget}"
     yield from _check_releases(client, plan, report, delta)
 
@@ -77,15 +88,16 @@ def _check_releases(client: ClientFacts, plan: PrivacyPlan, report: Report, delt
             yield f"its plan, delta or step count in round {receipt.round} is not the run's"
             return
         steps = receipt.steps
-        yield from _compare(receipt.epsilon, plan, steps, delta)
+        yield from _compare(receipt, plan, delta)
     if client.steps >= steps and is_possible(client.steps, len(skipped) + (report.status != "completed")):
-        yield from _compare(client.epsilon, plan, client.steps, delta)
+        yield from _compare(client, plan, delta)
     else:
         yield f"it claims {client.steps} steps, and its releases add up to {steps} of {plan.steps}"
 
 
-def _compare(claimed: float | None, plan: PrivacyPlan, steps: int, delta: float) -> Iterator[str]:
-    recomputed = epsilon_spent(plan, steps=steps, delta=delta)
+def _compare(claim: Receipt | ClientFacts, plan: PrivacyPlan, delta: float) -> Iterator[str]:
+    claimed, steps = claim.epsilon, claim.steps
+    recomputed = epsilon_released(plan, steps=steps, centred=claim.centred, score_share=claim.score_share, delta=delta)
     if claimed is None or not math.isclose(claimed, recomputed, rel_tol=RELATIVE_TOLERANCE):
         yield f"after {steps} steps the record says epsilon {claimed}, and its plan gives {recomputed}"
 

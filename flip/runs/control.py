@@ -1,15 +1,16 @@
 """What a run keeps outside its shareable folder: simulated clients' ledgers, progress, and a request to stop."""
 
+import fcntl
 import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
-from flip.clients.ledger import Ledger
-from flip.config import RunConfig
-from flip.errors import InputError
-from flip.protocol.training_request import Record
-from flip.storage import state_home
+from flip.config.record import Record
+from flip.storage import state_home, sweep
+
+_IN_USE = "in-use"
 
 
 class Progress(Record):
@@ -28,6 +29,12 @@ class Pace:
         self._started = time.monotonic()
         self._taken = 0
 
+    def expect(self, seconds: float) -> None:
+        self._start = self._start.model_copy(update={"seconds_left": seconds})
+
+    def restart(self) -> None:
+        self._started = time.monotonic()
+
     def step(self, count: int = 1) -> None:
         self._taken += count
 
@@ -42,11 +49,6 @@ class Pace:
         return Progress(steps_done=done, steps=start.steps, seconds_left=a_step * (start.steps - done))
 
 
-def check_quorum(config: RunConfig) -> None:
-    if config.quorum and config.quorum > config.clients_a_round:
-        raise InputError(f"quorum is {config.quorum}, but a round has {config.clients_a_round} clients: lower quorum")
-
-
 class RunControl:
     def __init__(self, run_id: str) -> None:
         self.run_id = run_id
@@ -56,8 +58,8 @@ class RunControl:
     def create(self) -> None:
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
 
-    def ledger(self, client: int) -> Ledger:
-        return Ledger(self._folder / f"client-{client}.safetensors")
+    def ledger_file(self, client: int) -> Path:
+        return self._folder / f"client-{client}.safetensors"
 
     def delete(self) -> None:
         """Each ledger holds a whole update. Deleting them frees no budget: a client with no ledger refuses."""
@@ -90,11 +92,22 @@ class RunControl:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """A request to stop is for this attempt only."""
-        try:
-            yield
-        finally:
-            self.withdraw_stop()
+        """For one attempt at the run. A request to stop lasts no longer, and no other process sweeps its folder."""
+        self.create()
+        with (self._folder / _IN_USE).open("ab") as in_use:
+            fcntl.flock(in_use, fcntl.LOCK_SH)
+            try:
+                yield
+            finally:
+                self.withdraw_stop()
 
     def withdraw_stop(self) -> None:
         (self._folder / "stop").unlink(missing_ok=True)
+
+
+def sweep_idle_runs() -> None:
+    """Deletes what killed runs left half written beside their ledgers, which may hold secret noise."""
+    for folder in (state_home() / "simulations").glob("*/"):
+        with suppress(OSError), (folder / _IN_USE).open("ab") as in_use:
+            fcntl.flock(in_use, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            sweep(folder)

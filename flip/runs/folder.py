@@ -5,24 +5,37 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from filelock import FileLock, Timeout
 from pydantic import Field
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from flip.config import RunConfig
+from flip.config.record import Record
 from flip.errors import Damage, InputError, RunError
-from flip.protocol.training_request import Receipt, Record
+from flip.protocol.training_request import Receipt
+from flip.runs.quality import Quality
 from flip.runs.summary import Summary
-from flip.storage import DRAFT_SUFFIX, append_line, is_locked, replace_text, replacing
+from flip.storage import (
+    DRAFT_SUFFIX,
+    append_line,
+    check_version,
+    exclusive,
+    is_locked,
+    replace_text,
+    replacing,
+    sweep,
+    user_path,
+)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+# What a run of format 1 did, where later formats have a setting.
+_AS_IN_FORMAT_1 = {"algorithm": "fedavg", "head_input": "raw", "centre": "public", "scoring": "server"}
 
 _LOCK = ".lock"
 _CONFIG = "config.json"
@@ -35,14 +48,16 @@ _AUDITS = "audits.jsonl"
 _CHECKPOINT = "checkpoint.safetensors"
 _MODEL = "model"
 _LOG = "run.log"
+_STATE = "state/"  # sets the server's optimiser apart from the weights, in a checkpoint
 
 Line = TypeVar("Line")
 
 
 class RoundRecord(Record):
     round: int
-    metrics: dict[str, float]
+    metrics: dict[str, float]  # empty if the round was not scored
     class_accuracy: dict[str, float] = Field(default_factory=dict)
+    quality: Quality | None = None
     releases: tuple[Receipt, ...]
 
 
@@ -51,6 +66,10 @@ class Origin(Record):
 
     centre: tuple[float, ...]
     frozen_digest: str | None  # of the pretrained weights, if any of them are not trained
+    label_shares: tuple[float, ...] = ()
+    label_names: tuple[str, ...] | None = None  # this and the next two are None in format 1
+    pairs: bool | None = None
+    evaluation_digest: str | None = None  # of the public rows
 
 
 @dataclass(frozen=True)
@@ -70,7 +89,7 @@ class RunFolder:
     """Write only while holding `locked`. A run exists from the moment that its config.json does."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path.expanduser().absolute()
+        self.path = user_path(path).absolute()
 
     def holds_a_run(self) -> bool:
         return os.path.exists(self.path / _CONFIG)  # noqa: PTH110 (this one is False for an unreadable folder)
@@ -90,18 +109,14 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        lock = FileLock(self.path / _LOCK, timeout=1)  # a reader's `is_busy` holds it for an instant
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except Timeout:
-            raise RunError(f"another process is running {self.path}: wait for it, or stop it first") from None
-        except OSError as error:
-            raise InputError(f"cannot write to {self.path}: {error.strerror}. Choose another folder") from None
-        try:
+        busy = RunError(f"another process is running {self.path}: wait for it, or stop it first")
+        with ExitStack() as stack:
+            try:
+                self.path.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(exclusive(self.path / _LOCK, busy))  # a reader's `is_busy` holds it for an instant
+            except OSError as error:
+                raise InputError(f"cannot write to {self.path}: {error.strerror}. Choose another folder") from None
             yield
-        finally:
-            lock.release()
 
     def is_busy(self) -> bool:
         """Whether a process is writing the run now."""
@@ -117,11 +132,10 @@ class RunFolder:
             raise InputError(f"{self.path} holds no run: give a folder that flip simulate made, or start one")
         with self._reading(_CONFIG) as path:
             settings = json.loads(path.read_bytes())
-            if (version := settings.pop("format_version")) > FORMAT_VERSION:
-                raise RunError(f"{self.path} has format version {version}, from a newer flip: upgrade flip")
+            check_version(version := settings.pop("format_version"), FORMAT_VERSION, self.path)
             if not re.fullmatch("[0-9a-f]{32}", run_id := settings.pop("run_id")):  # it names a folder
                 raise ValueError("run_id is not 32 hexadecimal digits")
-            return run_id, RunConfig(**settings, out=self.path)
+            return run_id, RunConfig(**(_AS_IN_FORMAT_1 if version == 1 else {}) | settings, out=self.path)
 
     def write_environment(self, environment: Mapping[str, Any]) -> None:
         """The first one stays; the log notes what a resumed run found."""
@@ -138,6 +152,13 @@ class RunFolder:
 
     def write_origin(self, origin: Origin) -> None:
         self._write_json(_ORIGIN, origin.model_dump())
+
+    def has_centre(self) -> bool:
+        return bool((origin := self.read_origin()) and origin.centre)
+
+    def set_centre(self, centre: tuple[float, ...], label_shares: tuple[float, ...]) -> None:
+        origin = self.read_origin() or Origin(centre=(), frozen_digest=None)
+        self.write_origin(origin.model_copy(update={"centre": centre, "label_shares": label_shares}))
 
     def read_origin(self) -> Origin | None:
         if not (self.path / _ORIGIN).exists():
@@ -162,11 +183,15 @@ class RunFolder:
         with self._reading(_RELEASES):
             return summary.with_receipts(releases)
 
-    def commit_round(self, record: RoundRecord, weights: dict[str, Tensor]) -> None:
+    def commit_round(self, record: RoundRecord, weights: dict[str, Tensor], state: dict[str, Tensor]) -> None:
         """The checkpoint decides: after a crash between the two writes, `rewind` drops the line."""
         self._append(_ROUNDS, record)
         with replacing(self.path / _CHECKPOINT) as draft:
-            save_file(weights, draft, metadata={"round": str(record.round)})
+            save_file(
+                weights | {_STATE + name: tensor for name, tensor in state.items()},
+                draft,
+                metadata={"round": str(record.round)},
+            )
             self._make_shareable(draft)
 
     def read_rounds(self) -> list[RoundRecord]:
@@ -205,13 +230,26 @@ class RunFolder:
         with self._reading(_ROUNDS):
             return summary.with_receipts([*(each for record in rounds for each in record.releases), *latest])
 
-    def rewind(self) -> tuple[list[RoundRecord], dict[str, Tensor] | None]:
-        """Go back to the last checkpoint: the rounds up to it and its weights, if there is one."""
-        finished, weights = 0, None
-        if (self.path / _CHECKPOINT).exists():
-            with self._reading(_CHECKPOINT) as path, safe_open(path, "pt") as file:
-                finished = int(file.metadata()["round"])
-                weights = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    def finished_rounds(self) -> int:
+        """As the checkpoint has them."""
+        if not (self.path / _CHECKPOINT).exists():
+            return 0
+        with self._reading(_CHECKPOINT) as path, safe_open(path, "pt") as file:
+            return int(file.metadata()["round"])
+
+    def read_checkpoint(self) -> tuple[int, dict[str, Tensor], dict[str, Tensor]]:
+        """The finished rounds, the weights and the server's optimiser. Before the first round, both are empty."""
+        if not (self.path / _CHECKPOINT).exists():
+            return 0, {}, {}
+        with self._reading(_CHECKPOINT) as path, safe_open(path, "pt") as file:
+            weights = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+            state = {name.removeprefix(_STATE): weights.pop(name) for name in list(weights) if name.startswith(_STATE)}
+            return int(file.metadata()["round"]), weights, state
+
+    def rewind(self) -> tuple[list[RoundRecord], dict[str, Tensor], dict[str, Tensor]]:
+        """Go back to the last checkpoint: the rounds up to it, and what it holds."""
+        sweep(self.path)
+        finished, weights, state = self.read_checkpoint()
         records = self.read_rounds()
         if len(records) not in (finished, finished + 1):
             raise Damage(
@@ -219,13 +257,14 @@ class RunFolder:
                 "Restore them from a copy"
             )
         replace_text(self.path / _ROUNDS, "".join(each.model_dump_json() + "\n" for each in records[:finished]))
-        return records[:finished], weights
+        return records[:finished], weights, state
 
-    def write_model(self, export: Callable[[Path], None]) -> None:
-        if not (self.path / _MODEL).exists():  # if it does, it is whole
-            with replacing(self.path / _MODEL) as draft:
+    def write_model(self, export: Callable[[Path], None], place: Path | None = None) -> None:
+        """Into the run's own `model/`, unless another place is given. One that exists is whole, and stays."""
+        if not (place := place or self.path / _MODEL).exists():
+            with replacing(place) as draft:
                 export(draft)
-                self._make_shareable(*draft.iterdir())
+                self._make_shareable(*filter(Path.is_file, draft.rglob("*")))
 
     def log(self, message: str) -> None:
         """With no times: how long a round takes depends on the private examples that were drawn."""
@@ -271,5 +310,6 @@ def _check_agreement(config: RunConfig, summary: Summary, rounds: list[RoundReco
     # The summary was read first, so only the rounds that it counts must be in it.
     for receipt in (each for record in rounds[: summary.rounds] for each in record.releases):
         client = summary.clients[receipt.client - 1]
-        if client.steps < receipt.steps or (client.steps == receipt.steps and client.epsilon != receipt.epsilon):
+        is_latest = (client.steps, client.score_share) == (receipt.steps, receipt.score_share)
+        if client.steps < receipt.steps or (is_latest and client.epsilon != receipt.epsilon):
             raise ValueError(f"it and {_ROUNDS} disagree on what client {client.client} has spent")

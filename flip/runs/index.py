@@ -1,43 +1,98 @@
-"""Notes where each of this user's runs is, so that the panel and the report find it wherever it was started."""
+"""Notes where each of this user's runs is and what it has spent. The index is private, unlike a run folder."""
 
+import hmac
 import secrets
+from collections.abc import Iterable
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 
+from filelock import FileLock
+
 from flip.config import RunConfig
-from flip.protocol.training_request import Record
+from flip.config.record import Record
+from flip.mechanism import Adjacency, Unit
 from flip.runs.folder import RunFolder
-from flip.storage import replace_text, state_home
+from flip.runs.summary import Summary
+from flip.storage import replace_private_text, state_home
+
+
+class Spent(Record):
+    """One run's part in a total. Without privacy its adjacency is None."""
+
+    adjacency: Adjacency | None
+    unit: Unit
+    epsilon: float
+    planned_epsilon: float  # the whole budget, until the run has finished
+    delta: float
+    finished: bool
+
+    @classmethod
+    def of(cls, config: RunConfig, summary: Summary | None) -> "Spent":
+        epsilon, finished = (summary and summary.epsilon) or 0, bool(summary and summary.status == "completed")
+        budget = max(config.budget(client).epsilon for client in range(1, config.clients + 1))
+        return cls(
+            adjacency=None if config.no_privacy else config.adjacency,
+            unit=config.unit,
+            epsilon=epsilon,
+            planned_epsilon=epsilon if finished else budget,
+            delta=config.delta,
+            finished=finished,
+        )
+
+    def progress(self) -> tuple[float, bool]:
+        """Copies of a run count once, by the one that got furthest."""
+        return self.epsilon, self.finished
 
 
 class Note(Record):
+    """It outlasts the run's folder, as deleting a run gives no budget back."""
+
     path: Path
-    data: str  # a deleted run has still spent, on this
+    data: str  # the configuration's `data_name`
+    marks: tuple[str, ...] = ()  # keyed hashes of the data, which a copied or moved file keeps
+    spent: Spent | None = None
 
 
 def new_run_name(config: RunConfig) -> str:
-    return f"{datetime.now():%Y%m%d-%H%M%S}-{'own' if config.data else config.task}-{secrets.token_hex(2)}"
+    return f"{datetime.now():%Y%m%d-%H%M%S}-{'own' if config.has_own_data else config.task}-{secrets.token_hex(2)}"
 
 
-def register(run_id: str, folder: RunFolder, config: RunConfig) -> None:
+def register(
+    run_id: str, folder: RunFolder, config: RunConfig, summary: Summary | None, digests: Iterable[str]
+) -> None:
+    """What is noted as spent never falls."""
     _index().mkdir(mode=0o700, parents=True, exist_ok=True)
-    replace_text(_index() / f"{run_id}.json", Note(path=folder.path.resolve(), data=config.data_name).model_dump_json())
+    file, spent = _index() / f"{run_id}.json", Spent.of(config, summary)
+    if (before := _read(file)) and before.spent:
+        spent = max(spent, before.spent, key=Spent.progress)
+    note = Note(path=folder.path.resolve(), data=config.data_name, marks=marks_of(digests), spent=spent)
+    replace_private_text(file, note.model_dump_json())
+
+
+def marks_of(digests: Iterable[str]) -> tuple[str, ...]:
+    _index().mkdir(mode=0o700, parents=True, exist_ok=True)
+    with FileLock(_index() / "key.lock", mode=0o600):
+        if not (file := _index() / "key").exists():
+            replace_private_text(file, secrets.token_hex(32))
+    return tuple(hmac.digest(file.read_bytes(), digest.encode(), "sha256").hex() for digest in digests)
 
 
 def notes() -> dict[str, Note]:
     """By run id."""
-    found = {}
-    for file in _index().glob("*.json"):
-        with suppress(OSError, ValueError):
-            found[file.stem] = Note.model_validate_json(file.read_bytes())
-    return found
+    return {file.stem: note for file in _index().glob("*.json") if (note := _read(file))}
 
 
 def known_runs(directory: Path) -> list[RunFolder]:
     """The runs in a directory and those noted elsewhere, newest first."""
     paths = {path.resolve() for path in directory.glob("*")} | {note.path for note in notes().values()}
     return sorted(filter(RunFolder.holds_a_run, map(RunFolder, paths)), key=RunFolder.started_at, reverse=True)
+
+
+def _read(file: Path) -> Note | None:
+    with suppress(OSError, ValueError):
+        return Note.model_validate_json(file.read_bytes())
+    return None
 
 
 def _index() -> Path:

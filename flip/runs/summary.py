@@ -3,12 +3,15 @@
 from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, NonNegativeFloat, computed_field
 
-from flip.mechanism import Accountant, Adjacency, PrivacyPlan, Sampler
+from flip.accounting.guarantee import epsilon_released
+from flip.mechanism import Accountant, Adjacency, PrivacyPlan, Sampler, Unit
+from flip.models.history import EarlierRun
 from flip.protocol.training_request import Correlation, Receipt
+from flip.runs.quality import Quality
 
 Status = Literal["planned", "running", "paused", "stopped", "failed", "completed"]
 
@@ -18,27 +21,54 @@ class ClientSummary(BaseModel):
 
     client: int
     name: str | None = None  # of its site, in a deployment
-    examples: int
+    examples: int  # in units: rows, or persons
     steps: int  # taken; in a dry run, planned
     planned_steps: int
     noise_multiplier: float
-    epsilon: NonNegativeFloat | None  # of those steps; None without privacy
-    unanswered: tuple[
-        int, ...
-    ] = ()  # rounds since a site's last receipt that it was sent; `steps` counts them as taken
+    epsilon: NonNegativeFloat | None  # of all that it has released; None without privacy
+    unanswered: tuple[int, ...] = ()  # rounds that a site was sent since its last receipt; `steps` counts them
+    batch_size: int | None = None
+    held_out: int = 0  # as planned. The true number is secret
+    centre_noise_multiplier: float | None = None
+    score_noise_multiplier: float | None = None
+    centred: bool = False
+    score_share: float = 0
+    backend: str | None = None  # what it really ran on
+    precision: str | None = None
+
+    @property
+    def size(self) -> int:
+        """What the client declared: the units that it trains on, and those that it holds out."""
+        return self.examples + self.held_out
 
     @classmethod
-    def of(cls, receipt: Receipt, name: str | None = None) -> Self:
+    def of(cls, receipt: Receipt, name: str | None = None, held_out: int = 0) -> Self:
         plan = receipt.plan
+        noises: dict[str, Any] = {"noise_multiplier": 0.0} | {
+            key: value for key, value in asdict(plan).items() if key.endswith("noise_multiplier")
+        }
         return cls(
-            client=receipt.client,
+            **receipt.model_dump(
+                include={"client", "steps", "epsilon", "centred", "score_share", "backend", "precision"}
+            ),
+            **noises,
             name=name,
             examples=plan.examples,
-            steps=receipt.steps,
+            batch_size=plan.batch_size,
             planned_steps=plan.steps,
-            noise_multiplier=plan.noise_multiplier if isinstance(plan, PrivacyPlan) else 0.0,
-            epsilon=receipt.epsilon,
+            held_out=held_out,
         )
+
+    def after(self, receipt: Receipt) -> "ClientSummary":
+        """A centre or scores that were presumed released stay counted."""
+        changed, plan = self.of(receipt, self.name, self.held_out), receipt.plan
+        centred, share = self.centred or receipt.centred, max(self.score_share, receipt.score_share)
+        if (centred, share) == (receipt.centred, receipt.score_share) or not isinstance(plan, PrivacyPlan):
+            return changed
+        epsilon = epsilon_released(
+            plan, steps=receipt.steps, centred=centred, score_share=share, delta=receipt.delta or 0
+        )
+        return changed.model_copy(update={"centred": centred, "score_share": share, "epsilon": epsilon})
 
 
 class Skip(BaseModel):
@@ -65,7 +95,7 @@ class Summary(BaseModel):
     model: str
     rounds: int  # finished; in a dry run, planned
     planned_rounds: int
-    batch_size: int
+    batch_size: int  # the largest, where a sample rate gives each client its own
     metrics: dict[str, float]
     delta: float | None
     adjacency: Adjacency | None
@@ -77,7 +107,18 @@ class Summary(BaseModel):
     warnings: tuple[str, ...] = ()  # what weakens the guarantee
     skipped: tuple[Skip, ...] = ()
     error: str | None = None
-    diverged: bool = False  # then resuming cannot help
+    diverged: bool = False
+    resumable: bool = True  # false after a failure that resuming would only repeat
+    name: str | None = None
+    objective: str | None = None
+    train: str | None = None
+    algorithm: str = "fedavg"
+    precision: str | None = None  # what really ran; where clients differ, all of theirs, as for the back end
+    unit: Unit = "row"
+    quality: Quality | None = None
+    inherited: tuple[EarlierRun, ...] = ()  # the runs behind the starting model
+    choices: tuple[str, ...] = ()  # what flip chose and why
+    flags: str = ""  # those choices as options
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -98,8 +139,11 @@ class Summary(BaseModel):
         for receipt in receipts:
             known = clients[receipt.client - 1]
             if receipt.steps >= self.confirmed_steps(known) + bool(known.unanswered):
-                clients[receipt.client - 1] = ClientSummary.of(receipt, known.name)
+                clients[receipt.client - 1] = known.after(receipt)
                 terms = {"delta": receipt.delta, **_analysis(receipt)}
+        for what in ("backend", "precision") if terms else ():
+            if ran := sorted({getattr(client, what) for client in clients} - {None}):
+                terms[what] = ", ".join(ran)
         return self.changed(clients=tuple(clients), **terms)
 
 

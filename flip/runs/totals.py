@@ -8,17 +8,18 @@ from dataclasses import dataclass
 
 from flip import formatting
 from flip.config import FILE_JOINER
+from flip.config.record import Record
 from flip.errors import InputError, RunError
-from flip.mechanism import Adjacency
-from flip.protocol.training_request import Record
+from flip.mechanism import Adjacency, Unit
 from flip.runs.folder import Run, RunFolder
-from flip.runs.index import notes
+from flip.runs.index import Spent, notes
 
 
 class Total(Record):
     """Plain sums, which hold even when each run's settings were chosen in the light of the last."""
 
     adjacency: Adjacency
+    unit: Unit = "row"
     runs: int
     epsilon: float
     planned_epsilon: float  # with each unfinished run at its whole budget
@@ -26,7 +27,7 @@ class Total(Record):
 
 
 class Spending(Record):
-    totals: tuple[Total, ...]  # one for each adjacency, as epsilons under different ones cannot be added
+    totals: tuple[Total, ...]  # one for each adjacency and unit, as epsilons under different ones cannot be added
     runs_without_privacy: int
     unread_runs: int  # damaged, moved or deleted, and perhaps on this data
 
@@ -35,12 +36,12 @@ class Spending(Record):
         sentences = []
         for total in self.totals:
             spent = f"epsilon {formatting.rounded_up(total.epsilon)} at delta {formatting.small_up(total.delta)}"
-            sentences.append(f"{_runs(total.runs)} spent {spent} in all ({total.adjacency}).")
+            sentences.append(f"{_runs(total.runs)} spent {spent} in all ({total.adjacency}, for each {total.unit}).")
             if total.planned_epsilon > total.epsilon:
                 planned = formatting.rounded_up(total.planned_epsilon)
                 sentences.append(f"With unfinished runs counted at their whole budgets, that is epsilon {planned}.")
         if len(self.totals) > 1:
-            sentences.append("Different adjacencies cannot be added, and no total covers another's runs.")
+            sentences.append("Different adjacencies or units cannot be added, and no total covers another's runs.")
         if count := self.runs_without_privacy:
             sentences.append(f"{_runs(count)} had no privacy: whoever has seen such a model is bound by no epsilon.")
         if count := self.unread_runs:
@@ -63,47 +64,49 @@ class Survey:
             survey.unreadable.append(folder)
         return survey
 
-    def spending_on(self, data_name: str, *others: Run) -> Spending:
-        """Copies of one run count once, by the one that got furthest."""
-        runs = {run.run_id: run for run in sorted([*self.runs, *others], key=_steps)}
-        groups = defaultdict(list)
-        for run in runs.values():
-            if _overlap(run.config.data_name, data_name) and _steps(run):
-                groups[run.summary.adjacency].append(run)
+    def spending_on(self, data_name: str, *others: Run, marks: Iterable[str] = ()) -> Spending:
+        """Over the runs on files of this name, or with these keyed hashes or those of the `others`."""
         noted = notes()
-        lost = [run_id for run_id, note in noted.items() if _overlap(note.data, data_name) and run_id not in runs]
+        marks = {*marks, *(mark for run in others if run.run_id in noted for mark in noted[run.run_id].marks)}
+        related = {
+            run_id: note for run_id, note in noted.items() if _overlap(note.data, data_name) or marks & {*note.marks}
+        }
+        records = {run_id: [note.spent] for run_id, note in related.items() if note.spent}
+        for run in [*self.runs, *others]:
+            if run in others or run.run_id in related or _overlap(run.config.data_name, data_name):
+                records.setdefault(run.run_id, []).append(Spent.of(run.config, run.summary))
+        groups = defaultdict(list)
+        for spent in (max(copies, key=Spent.progress) for copies in records.values()):
+            groups[spent.adjacency, spent.unit].append(spent)
+        readable = {run.run_id for run in [*self.runs, *others]}
+        lost = [
+            run_id
+            for run_id, note in related.items()
+            if run_id not in readable and not (note.spent and note.spent.finished)
+        ]
         strangers = {folder.path for folder in self.unreadable} - {note.path for note in noted.values()}
         return Spending(
-            totals=tuple(_total(adjacency, group) for adjacency, group in groups.items() if adjacency),
-            runs_without_privacy=len(groups.get(None, [])),
+            totals=tuple(_total(adjacency, unit, group) for (adjacency, unit), group in groups.items() if adjacency),
+            runs_without_privacy=sum(len(group) for (adjacency, _), group in groups.items() if not adjacency),
             unread_runs=len(lost) + len(strangers),
         )
 
 
 def _overlap(data_name: str, other: str) -> bool:
     """Runs on several files each count together if they share any."""
-    return not set(data_name.split(FILE_JOINER)).isdisjoint(other.split(FILE_JOINER))
+    return bool(data_name) and not set(data_name.split(FILE_JOINER)).isdisjoint(other.split(FILE_JOINER))
 
 
-def _total(adjacency: Adjacency, runs: list[Run]) -> Total:
+def _total(adjacency: Adjacency, unit: Unit, runs: list[Spent]) -> Total:
     return Total(
         adjacency=adjacency,
+        unit=unit,
         runs=len(runs),
-        epsilon=math.fsum(run.summary.epsilon or 0 for run in runs),
-        planned_epsilon=math.fsum(map(_planned_epsilon, runs)),
-        delta=math.fsum(run.config.delta for run in runs),
+        epsilon=math.fsum(run.epsilon for run in runs),
+        planned_epsilon=math.fsum(run.planned_epsilon for run in runs),
+        delta=math.fsum(run.delta for run in runs),
     )
 
 
-def _planned_epsilon(run: Run) -> float:
-    if run.summary.status == "completed":
-        return run.summary.epsilon or 0
-    return max(run.config.budget(client.client).epsilon for client in run.summary.clients)
-
-
-def _steps(run: Run) -> int:
-    return sum(client.steps for client in run.summary.clients)
-
-
 def _runs(count: int) -> str:
-    return f"{count} run" + "s" * (count != 1)
+    return formatting.counted(count, "run")

@@ -1,25 +1,32 @@
-"""Runs the rounds of a federation over any Flower grid, from the run folder's last checkpoint."""
+"""Runs the rounds of a federation over any broadcast, from the run folder's last checkpoint."""
 
+import math
 import random
-from collections.abc import Callable, Mapping
-from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
-from flwr.app import MessageType, RecordDict
-from flwr.serverapp import Grid
+import numpy as np
+import torch
 
 from flip.config import RunConfig
-from flip.errors import Divergence, InputError, RunError
+from flip.engine.optimizer import State
+from flip.engine.settings import OptimizerSettings
+from flip.errors import CannotResume, Divergence, InputError, RunError
 from flip.mechanism import PrivacyPlan
-from flip.protocol import messages
-from flip.protocol.messages import Proposal, RoundRequest, Weights
-from flip.protocol.training_request import Privacy, Receipt
+from flip.protocol.hold_out import score_shares
+from flip.protocol.messages import SUM, CentreRequest, Proposal, RoundRequest, Weights, check_tensors
+from flip.protocol.training_request import Receipt
 from flip.runs.folder import RoundRecord, RunFolder
-from flip.runs.summary import Skip, Summary
-from flip.server.aggregation import FederatedAverage
-from flip.server.broadcast import Asker, Faults, Member
+from flip.runs.quality import Measurement, Quality
+from flip.runs.summary import Skip
+from flip.server.algorithms import ALGORITHMS
+from flip.server.broadcast import Answer, Broadcast, Faults, Verb
+from flip.server.centre import Vector
 from flip.server.global_model import GlobalModel
+from flip.server.journal import Journal
+
+# Under FedSGD a round is one step, and scoring each could take longer than training.
+_SCORINGS_OF_A_HEAD, _SCORINGS = 20, 2
 
 
 def chosen_clients(config: RunConfig, round: int) -> list[int]:
@@ -27,169 +34,196 @@ def chosen_clients(config: RunConfig, round: int) -> list[int]:
     return sorted(random.Random(f"{config.seed}/{round}").sample(range(1, config.clients + 1), config.clients_a_round))
 
 
+def scored_rounds(config: RunConfig) -> set[int]:
+    if config.scoring == "clients":
+        return set(score_shares(config.rounds))
+    most = (
+        config.rounds if config.algorithm != "fedsgd" else _SCORINGS_OF_A_HEAD if config.train == "head" else _SCORINGS
+    )
+    return {math.ceil(config.rounds * part / most) for part in range(1, most + 1)}
+
+
 @dataclass(kw_only=True)
 class Coordinator:
     config: RunConfig
+    optimizer: OptimizerSettings
     proposal: Callable[[int], Proposal]  # for a client
-    members: Mapping[int, Member]
+    broadcast: Broadcast
     folder: RunFolder
+    journal: Journal
     model: GlobalModel
-    summary: Summary
-    on_change: Callable[[Summary], None]
+    export: Callable[[Weights], None]
     on_release: Callable[[Receipt], None] = lambda receipt: None
-    on_wait: Callable[[list[str]], None] = lambda absent: None
-    _released: list[Receipt] = field(default_factory=list, init=False)  # since status.json was last written
-    _published_epsilon: float = field(default=0.0, init=False)
 
-    def run(self, grid: Grid) -> None:
+    def reserve(self) -> None:
+        """Every client, chosen or not, binds itself to its data and terms before any of them trains.
+
+        This writes nothing to the run folder, so a resumed run that is refused is left as it was.
+        """
+        clients, finished = list(self.broadcast.members), self.folder.finished_rounds()
+        receipts: list[Receipt] = []
+        if finished == self.config.rounds:
+            return
+
+        def accept(client: int, answer: Answer) -> None:
+            receipts.append(self.journal.check(client, answer.record(Receipt)))
+
+        self.broadcast.require_quorum(clients, self.broadcast.ask(clients, "reserve", self.proposal, accept))
+        for receipt in receipts:
+            title = self.broadcast.members[receipt.client].title
+            if receipt.steps < self.journal.confirmed_steps(receipt.client):
+                raise CannotResume(f"{title}: its ledger is older than the run, so it would spend its budget twice")
+            if receipt.round > finished + 1:
+                raise CannotResume(
+                    f"{title}: it has already spent the budget of round {receipt.round} in a copy of this run, and "
+                    "cannot go back. Resume that copy"
+                )
+        self.journal.note(receipts)
+
+    def run(self, prepare: Callable[[], None]) -> None:
         """However it ends, status.json says so and counts every release that has arrived."""
-        config = self.config
-        asker = Asker(
-            grid=grid, members=self.members, quorum=config.quorum, timeout=config.round_timeout, on_wait=self.on_wait
-        )
         try:
-            self._run_rounds(asker)
+            prepare()
+            self._run_rounds()
         except KeyboardInterrupt:
-            self._end_early("stopped", None)
+            self.journal.end_early("stopped", None)
             raise
         except (RunError, InputError) as error:
-            self.summary = self.summary.changed(diverged=isinstance(error, Divergence))
-            self._end_early("failed", str(error))
+            is_final = isinstance(error, CannotResume)
+            self.journal.end_early("failed", str(error), diverged=isinstance(error, Divergence), resumable=not is_final)
             raise
-        except OSError as error:
-            self._end_early("failed", f"cannot write to the run folder: {error.strerror or error}")
-            raise RunError(self.summary.error) from error
         except Exception as error:
-            self._end_early("failed", f"the server failed: {type(error).__name__}: {error}")
-            raise RunError(self.summary.error) from error
+            if isinstance(error, OSError):
+                self.journal.end_early("failed", f"cannot write to the run folder: {error.strerror or error}")
+            else:
+                self.journal.end_early("failed", f"the server failed: {type(error).__name__}: {error}")
+            raise RunError(self.journal.summary.error) from error
 
-    def _run_rounds(self, asker: Asker) -> None:
-        finished, weights = self.folder.rewind()
-        weights = weights or self.model.learner.parameters.snapshot()
-        self._publish(rounds=len(finished), metrics=finished[-1].metrics if finished else {})
+    def _run_rounds(self) -> None:
+        finished, weights, state = self.folder.rewind()
+        scored = next(
+            (each for each in reversed(finished) if each.metrics), RoundRecord(round=0, metrics={}, releases=())
+        )
+        self.journal.publish(rounds=len(finished), metrics=scored.metrics, quality=scored.quality)
+        if self.config.centre == "private" and not self.folder.has_centre():
+            self._find_centre()
+        weights, due = weights or self.model.starting_weights(), scored_rounds(self.config)
 
-        if len(finished) < self.config.rounds:
-            self._reserve(asker)
         for round in range(len(finished) + 1, self.config.rounds + 1):
-            weights, receipts, faults = self._train(asker, round, weights)
-            metrics, by_class = self.model.evaluate(weights)
-            record = RoundRecord(round=round, metrics=metrics, class_accuracy=by_class, releases=receipts)
-            self._note_skips(round, faults)
-            self.folder.commit_round(record, weights)
-            self.folder.log(f"round {round} finished: {record.metrics}")
-            self._publish(rounds=round, metrics=record.metrics)
+            weights, state, receipts = self._train(round, weights, state)
+            metrics, quality = self._score(round, weights) if round in due else ({}, None)
+            recall = quality.recall if quality else {}
+            record = RoundRecord(
+                round=round, metrics=metrics, class_accuracy=recall, quality=quality, releases=receipts
+            )
+            self.folder.commit_round(record, weights, state)
+            self.folder.log(f"round {round} finished: {metrics}")
+            self.journal.publish(rounds=round, **({"metrics": metrics, "quality": quality} if metrics else {}))
             if self.config.pause and round < self.config.rounds:
-                self._end_early("paused", None)
+                self.journal.end_early("paused", None)
                 return
 
-        self.folder.write_model(partial(self.model.export, weights))
+        self.export(weights)
         self.folder.log("completed")
-        self._publish(status="completed")
+        self.journal.publish(status="completed")
 
-    def _reserve(self, asker: Asker) -> None:
-        """Every client, chosen or not, binds itself to its data and terms before any of them trains."""
-        clients, receipts = list(self.members), []
-        faults = asker.ask(
-            clients,
-            f"{MessageType.QUERY}.reserve",
-            lambda client: messages.encode(self.proposal(client)),
-            lambda client, answer: receipts.append(self._receipt(client, answer)),
+    def _find_centre(self) -> None:
+        anchor, clients, objective = self.model.anchor(), list(self.broadcast.members), self.model.objective
+        self.journal.presume_answers(clients, centred=True)
+        sums, faults = self._gather(
+            self.broadcast,
+            "centre",
+            lambda client: CentreRequest(
+                **dict(self.proposal(client)), anchor=anchor.point.tolist(), radius=anchor.radius
+            ),
+            self.model.learner.parameters.snapshot(),
+            len(anchor.point) + len(objective.label_counts(objective.blank_labels(0))),
         )
-        asker.require_quorum(clients, faults)
-        for receipt in receipts:
-            if receipt.steps < self._confirmed_steps(receipt.client):
-                title = self.members[receipt.client].title
-                raise RunError(f"{title}: its ledger is older than the run, so it would spend its budget twice")
-        self._released += receipts
-        self._publish()
+        self.broadcast.require_quorum(clients, faults, "the centre, ")
+        plans = [receipt.plan for receipt, _ in sums]
+        noise = math.hypot(*(plan.centre_noise_multiplier or 0 for plan in plans if isinstance(plan, PrivacyPlan)))
+        total, examples = np.sum([each for _, each in sums], axis=0), sum(plan.examples for plan in plans)
+        self.model.use_centre(*anchor.estimate(total, examples=examples, noise_std=noise))
+        self.folder.set_centre(self.model.recipe.centre, self.model.label_shares)
 
-    def _train(self, asker: Asker, round: int, weights: Weights) -> tuple[Weights, tuple[Receipt, ...], Faults]:
-        clients, tensors = chosen_clients(self.config, round), messages.encode_tensors(weights)
-        average, receipts = FederatedAverage(weights), {}
+    def _train(self, round: int, weights: Weights, state: State) -> tuple[Weights, State, tuple[Receipt, ...]]:
+        clients, receipts, journal = chosen_clients(self.config, round), {}, self.journal
+        algorithm = ALGORITHMS[self.config.algorithm or "fedavg"](weights, state, self.model.learner, self.optimizer)
 
-        def request(client: int) -> RecordDict:
+        def request(client: int) -> RoundRequest:
             if self.config.deployment:
-                self._presume_spent(client, round)
-            return messages.encode(RoundRequest(**dict(self.proposal(client)), round=round), tensors)
+                journal.presume_round(client, round)
+            return self._request(client, round)
 
-        def accept(client: int, answer: RecordDict) -> None:
-            receipt = self._receipt(client, answer)
-            self._count(receipt)  # spent from this moment, whether or not the update is of use
-            if receipt.round != round or receipt.steps < self._confirmed_steps(client):
+        def accept(client: int, answer: Answer) -> None:
+            receipt = journal.check(client, answer.record(Receipt))
+            journal.count(receipt, at_once=bool(self.config.deployment))  # spent, whether or not the update is of use
+            self.on_release(receipt)
+            if receipt.round != round or receipt.steps < journal.confirmed_steps(client):
                 raise RunError(f"its update is stale, from round {receipt.round}")
-            average.add(messages.take_tensors(answer), examples=receipt.plan.examples)
+            algorithm.add(answer.tensors(), receipt.plan)
             receipts[client] = receipt
 
-        faults = asker.ask(clients, MessageType.TRAIN, request, accept)
-        asker.require_quorum(clients, faults, f"round {round}, ")
-        return average.result(), tuple(receipts[client] for client in sorted(receipts)), faults
+        faults = self.broadcast.ask(clients, "train", request, accept, weights=self.model.for_training(weights))
+        self.broadcast.require_quorum(clients, faults, f"round {round}, ")
+        self._note_skips(round, faults)
+        return *algorithm.result(), tuple(receipts[client] for client in sorted(receipts))
 
-    def _receipt(self, client: int, answer: RecordDict) -> Receipt:
-        """One that is for other terms would falsify the run's record."""
-        receipt, terms = messages.decode(Receipt, answer), self.proposal(client).terms
-        plan, privacy = receipt.plan, terms.privacy
-        if plan.examples != self.summary.clients[client - 1].examples:
-            raise RunError("its data has changed since the run began")
-        schedule = terms.schedule(plan.examples)
-        fits = (receipt.client, plan.batch_size, plan.steps) == (client, schedule.batch_size, schedule.steps)
-        if isinstance(privacy, Privacy) and isinstance(plan, PrivacyPlan) and receipt.epsilon is not None:
-            fits &= (plan.mechanism, plan.clip_norm) == (privacy.mechanism, privacy.clip_norm)
-            fits &= receipt.delta == privacy.budget.delta and 0 <= receipt.epsilon <= privacy.budget.epsilon
-        else:
-            fits &= not isinstance(privacy, Privacy) and not isinstance(plan, PrivacyPlan)
-            fits &= receipt.epsilon is None and receipt.delta is None
-        if not (fits and 0 <= receipt.steps <= plan.steps):
-            raise RunError("its receipt is not for the run's terms")
-        return receipt
+    def _score(self, round: int, weights: Weights) -> tuple[dict[str, float], Quality | None]:
+        """At the clients, it goes on with whoever answers: a missing score is no reason to lose a round."""
+        if self.config.scoring != "clients":
+            return self.model.evaluate(weights)
+        objective, shares = self.model.objective, score_shares(self.config.rounds)
+        self.journal.presume_answers(
+            list(self.broadcast.members), score_share=sum(share for after, share in shares.items() if after <= round)
+        )
+        size = len(objective.totals(objective.no_outputs(), objective.blank_labels(0)))
+        sums, faults = self._gather(
+            replace(self.broadcast, quorum=0), "score", lambda client: self._request(client, round), weights, size
+        )
+        for client, fault in sorted(faults.items()):
+            self.folder.log(f"round {round} is scored without {self.broadcast.members[client].title}: {fault}")
+        if not sums:
+            return {}, None
+        scale = objective.sensitivity / math.sqrt(shares[round])
+        each = {
+            receipt.client: Measurement(
+                objective, totals, scale * (getattr(receipt.plan, "score_noise_multiplier", 0) or 0)
+            )
+            for receipt, totals in sums
+        }
+        whole = Measurement(
+            objective,
+            np.sum([one.totals for one in each.values()], axis=0),
+            math.hypot(*(one.noise_std for one in each.values())),
+        )
+        by_client = {client: each[client].scores() for client in sorted(each)}
+        return objective.measure(whole.totals), whole.quality().model_copy(update={"clients": by_client})
 
-    def _confirmed_steps(self, client: int) -> int:
-        return self.summary.confirmed_steps(self.summary.clients[client - 1])
+    def _gather(
+        self, broadcast: Broadcast, verb: Verb, request: Callable[[int], Proposal], weights: Weights, size: int
+    ) -> tuple[list[tuple[Receipt, Vector]], Faults]:
+        """Asks every client for a noised sum of that size."""
+        sums = []
 
-    def _presume_spent(self, client: int, round: int) -> None:
-        """Before a site is asked: it may release an update that this process never gets to count."""
-        self._settle()
-        clients, terms = list(self.summary.clients), self.proposal(client).terms
-        known = clients[client - 1]
-        a_round = terms.steps_a_round(known.examples)
-        if round in known.unanswered or known.steps >= round * a_round:
-            return
-        presumed = terms.receipt(terms.plan(known.examples), client=client, round=round, steps=known.steps + a_round)
-        changes = {"steps": presumed.steps, "epsilon": presumed.epsilon, "unanswered": (*known.unanswered, round)}
-        clients[client - 1] = known.model_copy(update=changes)
-        self._publish(clients=tuple(clients))
+        def accept(client: int, answer: Answer) -> None:
+            self.journal.count(receipt := self.journal.check(client, answer.record(Receipt)))
+            if fault := check_tensors(tensors := answer.tensors(), like={SUM: torch.empty(size)}):
+                raise RunError(f"its sum {fault}")
+            sums.append((receipt, tensors[SUM].double().numpy()))
 
-    def _count(self, receipt: Receipt) -> None:
-        """A line for each release. status.json grows with the clients, so it waits unless its epsilon would be low."""
-        self._released.append(receipt)
-        self.folder.add_release(receipt)
-        self.on_release(receipt)
-        if self.config.deployment or (receipt.epsilon or 0) > self._published_epsilon:
-            self._publish()
+        return sums, broadcast.ask(list(broadcast.members), verb, request, accept, weights=weights)
+
+    def _request(self, client: int, round: int) -> RoundRequest:
+        centre = self.model.recipe.centre if self.config.centre == "private" else ()
+        return RoundRequest(**dict(self.proposal(client)), round=round, centre=centre)
 
     def _note_skips(self, round: int, faults: Faults) -> None:
         if not faults:
             return
-        skips = [
-            Skip(round=round, who=self.members[client].title, why=str(faults[client])) for client in sorted(faults)
-        ]
+        members = self.broadcast.members
+        skips = [Skip(round=round, who=members[client].title, why=str(faults[client])) for client in sorted(faults)]
         for skip in skips:
             self.folder.log(skip.sentence())
-        earlier = [skip for skip in self.summary.skipped if skip.round < round]
-        self._publish(skipped=(*earlier, *skips))
-
-    def _publish(self, **changes: object) -> None:
-        self._settle(**changes)
-        self.folder.write_summary(self.summary)
-        self._published_epsilon = self.summary.epsilon or 0
-        self.on_change(self.summary)
-
-    def _settle(self, **changes: object) -> None:
-        self.summary = self.summary.with_receipts(self._released).changed(**changes)
-        self._released.clear()
-
-    def _end_early(self, status: str, error: str | None) -> None:
-        self._settle(status=status, error=error)
-        with suppress(OSError):  # a full disk must not hide the cause
-            self.folder.write_summary(self.summary)
-            self.folder.log(f"{status}: {error}" if error else status)
-        self.on_change(self.summary)
+        earlier = [skip for skip in self.journal.summary.skipped if skip.round < round]
+        self.journal.publish(skipped=(*earlier, *skips))

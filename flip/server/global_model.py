@@ -1,18 +1,22 @@
-"""The server's model: it scores weights on the public evaluation set, and exports them."""
+"""The server's model: it sets the head's start, scores weights on public rows, and exports them."""
 
+import re
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from flip.data.task import Task
-from flip.engine.learner import Learner
+from flip.data.task import Split, Task
+from flip.engine.learner import BackpropLearner
 from flip.engine.recipe import Recipe
 from flip.errors import Divergence
 from flip.models.assembly import assemble
 from flip.models.checkpoint import Checkpoint
 from flip.protocol.messages import Weights
+from flip.runs.quality import Measurement, Quality
+from flip.server.centre import PUBLIC_TEXTS, Anchor, Vector
 
 
 class GlobalModel:
@@ -26,48 +30,77 @@ class GlobalModel:
         device: torch.device,
         token_budget: int | None,
     ) -> None:
-        self._task = task
+        self.objective = task.objective
         self._assemble = partial(
             assemble, checkpoint, task.objective, seed=seed, device=device, token_budget=token_budget
         )
         self._assembly = self._assemble(recipe)
         self.learner = self._assembly.learner
         self.evaluation = {suffix: checkpoint.tokenize(split) for suffix, split in task.evaluation.items()}
-        if self._assembly.wants_centre and self.evaluation:
-            self._assembly.centre_on(self.learner.prepare(self.evaluation[""]))
+        self._pairs = task.has_pairs
+        self._offsets = torch.zeros(0)
+        self.label_shares: tuple[float, ...] = ()
 
     @property
     def recipe(self) -> Recipe:
-        """What a client needs to build the same model."""
+        """What a client needs to build the same model, with the centre as it stands."""
         return self._assembly.recipe
 
-    def another_learner(self) -> Learner:
+    @property
+    def wants_centre(self) -> bool:
+        return self._assembly.wants_centre
+
+    def another_learner(self) -> BackpropLearner:
         return self._assemble(self.recipe).learner
 
-    def use_centre(self, centre: tuple[float, ...]) -> None:
-        """A resumed run goes on with the centre that it began with, whatever the evaluation set gives now."""
-        self._assembly.use_centre(centre)
+    def anchor(self) -> Anchor:
+        columns = (PUBLIC_TEXTS, PUBLIC_TEXTS[::-1]) if self._pairs else (PUBLIC_TEXTS,)
+        examples = self._assembly.checkpoint.tokenize(Split(columns, self.objective.blank_labels(len(PUBLIC_TEXTS))))
+        return Anchor.of(self.learner.head_inputs(examples).double().numpy())
 
-    def evaluate(self, weights: Weights) -> tuple[dict[str, float], dict[str, float]]:
-        """The task's metrics, and the accuracy of each class of the main evaluation set."""
+    def centre_on_public_rows(self) -> None:
+        """On the evaluation set if there is one, and else on a few invented sentences."""
+        if (public := self.evaluation.get("")) is None:
+            self.use_centre(self.anchor().point, ())
+        else:
+            centre = self.learner.head_inputs(self.learner.prepare(public)).mean(0).tolist()
+            self.use_centre(centre, self.objective.label_counts(public.labels) / len(public))
+
+    def use_centre(self, centre: Sequence[float] | Vector, label_shares: Sequence[float] | Vector) -> None:
+        self._assembly.use_centre(tuple(map(float, centre)))
+        self.label_shares = tuple(map(float, label_shares)) if self.recipe.normalise else ()
+        if self.label_shares:
+            self._offsets = torch.tensor(self.objective.training_offsets(np.array(self.label_shares))).float()
+
+    def starting_weights(self) -> Weights:
+        """Call it once the centre is set, and before any other weights are loaded."""
+        if self.recipe.label_words or any(re.search(r"[^\W\d_]", name) for name in self.objective.label_names):
+            self._assembly.start_head()  # names such as 0 and 1 say nothing of their classes
+        return self.learner.parameters.snapshot()
+
+    def for_training(self, weights: Weights) -> Weights:
+        """As clients train them: with the objective's offsets in the head's bias, which the model itself lacks."""
+        return self._assembly.with_output_offsets(weights, self._offsets) if len(self._offsets) else weights
+
+    def evaluate(
+        self, weights: Weights, *, starting_score: float | None = None
+    ) -> tuple[dict[str, float], Quality | None]:
+        """The metrics on every evaluation set, and the quality on the main one."""
         self.learner.parameters.load(weights)
-        objective = self._task.objective
         metrics: dict[str, float] = {}
-        by_class: dict[str, float] = {}
+        quality = None
         for suffix, examples in self.evaluation.items():
-            logits = self.learner.predict(self.learner.prepare(examples))
-            if not np.isfinite(logits).all():
+            outputs = self.learner.predict(self.learner.prepare(examples))
+            if not np.isfinite(outputs).all():
                 raise Divergence("the model's outputs are")
             metrics |= {
-                name + suffix: value for name, value in objective.measure_exactly(logits, examples.labels).items()
+                name + suffix: value for name, value in self.objective.measure_exactly(outputs, examples.labels).items()
             }
-            by_class = by_class or {
-                name: recall
-                for name, (_, recall, count) in objective.by_class(objective.totals(logits, examples.labels)).items()
-                if count
-            }
-        return metrics, by_class
+            if not suffix:
+                quality = Measurement(self.objective, self.objective.totals(outputs, examples.labels)).quality(
+                    starting_score=starting_score
+                )
+        return metrics, quality
 
-    def export(self, weights: Weights, folder: Path) -> None:
-        main = self._task.evaluation.get("")
-        self._assembly.export(weights, folder, pairs=None if main is None else len(main.columns) > 1)
+    def export(self, weights: Weights, folder: Path, facts: Sequence[str] = ()) -> None:
+        self._assembly.export(weights, folder, pairs=self._pairs, facts=facts)

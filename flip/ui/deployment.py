@@ -9,7 +9,7 @@ import streamlit as st
 
 from flip.config import RunConfig
 from flip.federation.launcher import Launch
-from flip.federation.resolve import Preview
+from flip.federation.resolve import ResolvedRun
 from flip.formatting.document import markdown_text
 from flip.ui.parts import explaining
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _NOT_FOR_SITES = {"data", "clients", "partition", "dirichlet_alpha", "max_examples", "client_column", "engine"}
 
 
-def offer(config: RunConfig, planned: Preview, folder_for: Callable[[RunConfig], Path]) -> None:
+def offer(config: RunConfig, planned: ResolvedRun, folder_for: Callable[[RunConfig], Path]) -> None:
     """The planned run once more, on the sites of a deployment whose server is this machine."""
     usual = os.environ.get("FLIP_DEPLOYMENT", "")
     with st.expander("Run on a deployment's sites", expanded=bool(usual)), explaining():
@@ -54,7 +54,7 @@ def show_sites(server: Path, *, ask: bool = False) -> list["SiteStatus"]:
     return sites
 
 
-def for_sites(config: RunConfig, planned: Preview, server: Path, sites: int) -> RunConfig:
+def for_sites(config: RunConfig, planned: ResolvedRun, server: Path, sites: int) -> RunConfig:
     settings = config.model_dump(exclude_unset=True, exclude=_NOT_FOR_SITES)
     if config.data:
         settings |= {"labels": planned.task.label_names}
@@ -64,11 +64,11 @@ def for_sites(config: RunConfig, planned: Preview, server: Path, sites: int) -> 
 def _obstacle(config: RunConfig, client: int, site: "SiteStatus") -> str | None:
     if site.connected is False:
         return f"Site {site.name} is not connected. flip submit can go on without it, with --sites or --quorum."
-    if site.heard and (config.batch_size or 0) > site.heard.said.examples:
-        return f"Site {site.name} has only {site.heard.said.examples:,} examples: lower the batch size."
-    if site.heard is None or config.no_privacy:
+    if site.last_status and (config.batch_size or 0) > site.last_status.said.examples:
+        return f"Site {site.name} has only {site.last_status.said.examples:,} examples: lower the batch size."
+    if site.last_status is None or config.no_privacy:
         return None
-    said, wanted = site.heard.said, config.budget(client)
+    said, wanted = site.last_status.said, config.budget(client)
     if wanted.epsilon > said.epsilon_left or wanted.delta > said.delta_left:
         left = f"epsilon {said.epsilon_left:g} and delta {said.delta_left:g}"
         return f"Site {site.name} would refuse: its budget has {left} left."

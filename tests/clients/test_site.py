@@ -16,25 +16,25 @@ from transformers import PreTrainedTokenizerFast
 from flip.clients.checkpoint_sanitizer import copy_vetted
 from flip.clients.policy import Policy, allowed_models
 from flip.clients.refusal import Refusal
-from flip.clients.rollback_guard import Witness
+from flip.clients.rollback_guard import RollbackGuard
 from flip.clients.site import MOST_ATTEMPTS, MOST_FAILURES, Site
 from flip.clients.site_data import SiteData
 from flip.clients.site_ledger import Account, LedgerDamage, SiteLedger
 from flip.config import RunConfig
 from flip.data.demo import load_demo
 from flip.data.loading import load_task
+from flip.data.partitions import shards_of
 from flip.data.task import Split
 from flip.engine.recipe import Recipe
 from flip.engine.trainer import Trainer
 from flip.errors import InputError
-from flip.federation.resolve import shards_of
+from flip.flower import content as wire
 from flip.flower.client_app import FAILURE, create_site_app
 from flip.flower.local_grid import LocalGrid
 from flip.mechanism import Budget
 from flip.models.assembly import assemble
 from flip.models.checkpoint import Checkpoint
 from flip.objectives import Classes
-from flip.protocol import messages
 from flip.protocol.messages import Blueprint, RoundRequest
 from flip.protocol.training_request import Terms
 from tests.models import CPU, PLAIN_SGD, flatten
@@ -185,7 +185,7 @@ def test_a_forged_request_is_refused(bench, path, value, message):
     for parent in parents:
         inner = inner[parent]
     inner[name] = value
-    content = messages.encode(bench.request(), messages.encode_tensors(bench.weights))
+    content = wire.encode(bench.request(), wire.encode_tensors(bench.weights))
     content["record"]["json"] = json.dumps(fields)
     assert message in send(bench.start(), "train", content).error.reason
     assert not bench.ledger.read().runs
@@ -320,7 +320,7 @@ def test_a_failing_row_stays_in_the_sites_log_and_the_server_gets_few_tries(benc
     monkeypatch.setattr(Trainer, "step", fail)
     site = bench.start()
     reasons = [
-        send(site, "train", messages.encode(bench.request(), messages.encode_tensors(bench.weights))).error.reason
+        send(site, "train", wire.encode(bench.request(), wire.encode_tensors(bench.weights))).error.reason
         for _ in range(MOST_FAILURES + 1)
     ]
     assert reasons[:-1] == [FAILURE] * MOST_FAILURES
@@ -401,10 +401,10 @@ def test_crashes_are_counted_across_restarts_and_a_repeated_round_does_not_clear
 
 def test_a_new_folder_from_the_coordinator_is_not_a_new_budget(bench, tmp_path, own_state, caplog):
     bench.train(bench.start())
-    Witness(b"a", tmp_path / "old", tmp_path / "rows.csv").check(bench.ledger.read())
+    RollbackGuard(b"a", tmp_path / "old", tmp_path / "rows.csv").check(bench.ledger.read())
     with pytest.raises(LedgerDamage, match="flip deploy renew"):
-        Witness(b"a", tmp_path / "new", tmp_path / "rows.csv").check(Account())
-    Witness(b"renamed", tmp_path / "new", tmp_path / "rows.csv").check(Account())
+        RollbackGuard(b"a", tmp_path / "new", tmp_path / "rows.csv").check(Account())
+    RollbackGuard(b"renamed", tmp_path / "new", tmp_path / "rows.csv").check(Account())
     assert "has also been trained on" in caplog.text
 
 

@@ -43,7 +43,7 @@ def moves(trainer, learner, steps):
 
 @pytest.fixture
 def drawing(monkeypatch):
-    return lambda *indices: monkeypatch.setattr(trainer_module, "draw_private_batch", lambda _: np.array(indices, int))
+    return lambda *indices: monkeypatch.setattr(trainer_module, "draw_private_batch", lambda *_: np.array(indices, int))
 
 
 @pytest.mark.parametrize(("clip_norm", "noise_multiplier"), [(0.01, 2.0), (1.0, 0.7), (30.0, 1.0)])

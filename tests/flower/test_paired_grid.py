@@ -79,7 +79,7 @@ def test_a_failure_ends_the_round(config, monkeypatch):
 )
 def test_where_pairs_would_be_slower_or_not_fit_clients_take_turns(config, changes, monkeypatch):
     threads = set()
-    monkeypatch.setattr("flip.flower.paired_grid.room_for_buffers", lambda _: 1000)
+    monkeypatch.setattr("flip.federation.simulation.room_for_buffers", lambda _: 1000)
     monkeypatch.setattr(Trainer, "_sum_batch", lambda _: threads.add(threading.current_thread()))
     flip.simulate(config.replace(rounds=1, **changes))
     assert threads == {threading.main_thread()}

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 import flip
-from flip.federation import lifecycle
+from flip.federation import simulation
 from tests.models import flatten
 from tests.processes import LOOPBACK_ONLY, require
 
@@ -56,7 +56,7 @@ def test_ray_gives_the_model_of_the_local_engine_and_turns_to_no_other_host(sett
 
 
 def test_a_missing_ray_is_explained_before_anything_is_written(settings, monkeypatch):
-    monkeypatch.setattr(lifecycle, "find_spec", lambda _: None)
+    monkeypatch.setattr(simulation, "find_spec", lambda _: None)
     with pytest.raises(flip.InputError, match=r"pip install 'flip-dp\[ray\]'"):
         flip.simulate(flip.RunConfig(**settings, engine="ray"))
     assert not settings["out"].exists()

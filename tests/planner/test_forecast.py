@@ -4,7 +4,7 @@ from transformers import AutoConfig, AutoModel, BertConfig, BertForSequenceClass
 from flip.config import RunConfig
 from flip.data.demo import load_demo
 from flip.engine.adaptation import adapt
-from flip.federation.resolve import preview
+from flip.federation.resolve import resolve
 from flip.planner.forecast import Work, forecast, forecast_work, read_shape
 
 MODEL = BertConfig(hidden_size=128, num_hidden_layers=3, num_attention_heads=2, intermediate_size=512)
@@ -18,8 +18,8 @@ def folder(tmp_path):
 
 def test_traffic_is_the_model_twice_for_each_chosen_client_and_time_follows_the_work(folder):
     def cost(**settings):
-        planned = preview(RunConfig(model=folder, no_privacy=True, **settings), load_demo())
-        return forecast(planned.config, planned.task, planned.planned)
+        planned = resolve(RunConfig(model=folder, no_privacy=True, **settings), load_demo())
+        return forecast(planned.config, planned.task, planned.summary)
 
     model_bytes = 4 * BertForSequenceClassification(MODEL).num_parameters()
     assert cost(fraction=0.5).bytes_a_round == pytest.approx(2 * 2 * model_bytes, rel=1e-3)

@@ -14,7 +14,7 @@ from flip.clients.client import Client
 from flip.federation.observer import Observer
 from flip.flower.local_grid import LocalGrid
 from flip.runs.folder import RunFolder
-from flip.server.aggregation import FederatedAverage
+from flip.server.algorithms import FedAvg
 from tests.models import flatten
 
 
@@ -91,12 +91,12 @@ def test_a_late_client_is_skipped_and_its_later_receipt_counts_the_round_it_miss
 
 
 def test_a_client_whose_reply_was_lost_is_asked_again_and_releases_nothing_new(simulate, monkeypatch):
-    deliver, add, lost, taken = LocalGrid._deliver, FederatedAverage.add, [], []
+    deliver, add, lost, taken = LocalGrid._deliver, FedAvg.add, [], []
 
     def lose_one(grid, message):
         reply = deliver(grid, message)
         if message.metadata.message_type == "train" and not lost:
-            lost.append(flatten(flip.protocol.messages.take_tensors(reply.content)))
+            lost.append(flatten(flip.protocol.wire.take_tensors(reply.content)))
             return Message(Error(ErrorCode.NODE_UNAVAILABLE), reply_to=message)
         return reply
 
@@ -105,7 +105,7 @@ def test_a_client_whose_reply_was_lost_is_asked_again_and_releases_nothing_new(s
         add(average, update, **size)
 
     monkeypatch.setattr(LocalGrid, "_deliver", lose_one)
-    monkeypatch.setattr(FederatedAverage, "add", watched_add)
+    monkeypatch.setattr(FedAvg, "add", watched_add)
     summary = simulate(rounds=1)
     assert (takers(summary), summary.skipped) == ([[1, 2, 3]], ())
     assert torch.equal(taken[-1], lost[0])

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from flip.data.files import heuristics
 from flip.data.files.heuristics import holds_classes, holds_numbers, holds_words, label_key, name_key
 from flip.data.files.table import ROLES, Table, listed
-from flip.errors import InputError
+from flip.errors import InputError, MissingColumn
 
 
 def find_columns(table: Table) -> dict[str, int]:
@@ -51,7 +51,7 @@ class _Search:
         if found := found or [position for position in self._keys if str(position + 1) == wanted.lstrip("0")]:
             return found
         absent = f"{role}_column is {wanted!r}, but {self._table.origin} has no such column"
-        raise InputError(f"{absent}. Give one of {self._listed(self._table.positions)}")
+        raise MissingColumn(f"{absent}. Give one of {self._listed(self._table.positions)}", f"{role}_column")
 
     def named(self, names: set[str]) -> list[int]:
         return [

@@ -10,9 +10,10 @@ from flip.accounting import advantage
 from flip.accounting.risk import detection_rate
 from flip.config import RunConfig
 from flip.data.loading import load_task, with_absolute_paths
+from flip.data.partitions import shards_of
 from flip.data.task import Task
 from flip.federation.launcher import Launch
-from flip.federation.resolve import Preview, preview, shards_of
+from flip.federation.resolve import ResolvedRun, resolve
 from flip.formatting.document import markdown_text
 from flip.planner import choices
 from flip.planner.fit import Fit
@@ -40,7 +41,7 @@ def show(answers: plan_form.Answers) -> None:
     sizes = [len(shard) for shard in shards_of(config, task)]
     if answers.detection:
         config = config.replace(epsilon=choices.epsilon_within(answers.detection, config, sizes))
-    planned, fit = preview(config, task), plan_advice.chosen_fit(config)
+    planned, fit = resolve(config, task), plan_advice.chosen_fit(config)
 
     for notice in task.notices:
         st.info(markdown_text(notice))
@@ -55,7 +56,7 @@ def show(answers: plan_form.Answers) -> None:
             plan_advice.show_recommendation(fit, planned.config, sizes)
     if not config.no_privacy:
         show_spending(planned)
-        smallest = min(planned.planned.clients, key=lambda client: client.examples)
+        smallest = min(planned.summary.clients, key=lambda client: client.examples)
         show_accountants(planned.config, smallest)
         if config.noise == "independent":  # one step's correlated noise is larger by design
             show_batch_sizes(planned.config, smallest)
@@ -66,8 +67,8 @@ def cached_task(settings: str, changed: list[int]) -> Task:
     return load_task(RunConfig.model_validate_json(settings))
 
 
-def show_guarantee(planned: Preview, rows_a_person: int, fit: Fit | None) -> None:
-    summary = planned.planned
+def show_guarantee(planned: ResolvedRun, rows_a_person: int, fit: Fit | None) -> None:
+    summary = planned.summary
     st.subheader("What this means")
     if summary.epsilon is None or summary.delta is None:
         st.error("No privacy: this run protects nothing. Use it as a baseline, on data that may be public.")
@@ -92,8 +93,8 @@ def show_guarantee(planned: Preview, rows_a_person: int, fit: Fit | None) -> Non
         st.warning(markdown_text(warning))
 
 
-def show_clients(planned: Preview) -> None:
-    summary = planned.planned
+def show_clients(planned: ResolvedRun) -> None:
+    summary = planned.summary
     rows = [
         {"Client": str(each.client), "Examples": f"{each.examples:,}", "Steps": f"{each.steps:,}"}
         | (
@@ -112,8 +113,8 @@ def show_clients(planned: Preview) -> None:
         )
 
 
-def show_launch(config: RunConfig, planned: Preview) -> None:
-    cost = forecast(planned.config, planned.task, planned.planned)
+def show_launch(config: RunConfig, planned: ResolvedRun) -> None:
+    cost = forecast(planned.config, planned.task, planned.summary)
     left, middle, right = st.columns(3)
     left.metric("Time, roughly", formatting.duration(cost.seconds), help="On this machine's processor, with no GPU.")
     middle.metric("Peak memory, roughly", formatting.size(cost.peak_bytes))
@@ -144,9 +145,9 @@ def folder_for(config: RunConfig) -> Path:
     return clicks.setdefault(settings, (now, runs_directory().resolve() / new_run_name(config)))[1]
 
 
-def show_spending(planned: Preview) -> None:
+def show_spending(planned: ResolvedRun) -> None:
     st.subheader("Epsilon by round")
-    clients = planned.planned.clients
+    clients = planned.summary.clients
     rows = [
         {"Round": round, "Epsilon spent": epsilon, "Client": each.client}
         for each in clients[:_MOST_CLIENTS_CHARTED]

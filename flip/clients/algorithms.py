@@ -1,0 +1,33 @@
+"""A client's half of each federated algorithm: what it computes in a round, and releases."""
+
+from collections.abc import Callable
+
+from flip.engine.parameters import FlatParameters
+from flip.engine.settings import AlgorithmName
+from flip.engine.trainer import Trainer
+from flip.protocol.messages import Weights
+
+# From a trainer whose parameters hold the server's weights, those weights, the round's steps and a call for each.
+LocalRound = Callable[[Trainer, FlatParameters, Weights, int, Callable[[], None]], Weights]
+
+
+def weight_change(
+    trainer: Trainer, parameters: FlatParameters, weights: Weights, steps: int, on_step: Callable[[], None]
+) -> Weights:
+    """FedAvg: the weights after the noisy steps, less those that the client was sent."""
+    for _ in range(steps):
+        trainer.step()
+        on_step()
+    return {name: tensor.sub_(weights[name]) for name, tensor in parameters.snapshot().items()}
+
+
+def gradient_sum(
+    trainer: Trainer, parameters: FlatParameters, weights: Weights, steps: int, on_step: Callable[[], None]
+) -> Weights:
+    """FedSGD: one batch's sum of clipped gradients, with its noise."""
+    total = trainer.release_gradient()
+    on_step()
+    return {name: tensor.to("cpu", copy=True) for name, tensor in parameters.by_name(total).items()}
+
+
+LOCAL_ROUNDS: dict[AlgorithmName, LocalRound] = {"fedavg": weight_change, "fedsgd": gradient_sum}

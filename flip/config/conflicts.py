@@ -1,0 +1,64 @@
+"""Options that are valid one by one, and cannot be used together."""
+
+from typing import TYPE_CHECKING
+
+from flip.errors import InputError
+
+if TYPE_CHECKING:
+    from flip.config.run_config import RunConfig
+
+RIVALS = [("epsilon", "no_privacy"), ("local_epochs", "local_steps"), ("batch_size", "sample_rate")]
+
+
+def check_together(config: "RunConfig") -> None:
+    for one, other in RIVALS:
+        if getattr(config, one) and getattr(config, other):
+            raise InputError(f"{one} and {other} are both set: keep one of them")
+    for check in (_check_data, _check_model, _check_training):
+        check(config)
+
+
+def _check_data(config: "RunConfig") -> None:
+    awaits_count = (config.data_names_clients or config.deployment) and not config.is_set("clients")
+    if isinstance(config.epsilon, tuple) and len(config.epsilon) not in (1, config.clients) and not awaits_count:
+        raise InputError(
+            f"epsilon has {len(config.epsilon)} values for {config.clients} clients: give one, or one for each"
+        )
+    if config.has_own_data and config.task != "demo":
+        raise InputError(f"data and task {config.task!r} are both set: keep one of them")
+    if config.client_column and len(config.data_files) + config.tables > 1:
+        raise InputError("client_column is set, but each of the data files is a client already: keep one of them")
+    if config.data_names_clients and config.partition != "iid":
+        raise InputError(f"partition is {config.partition!r}, but the data says who holds each row: leave it out")
+    if config.sites and not config.deployment:
+        raise InputError("sites names a deployment's sites: use flip submit")
+    if config.score_range and config.objective != "score":
+        raise InputError("score_range is set, but the objective is not 'score': give --objective score")
+    if config.score_range and config.score_range[0] >= config.score_range[1]:
+        raise InputError("score_range is {:g},{:g}: give the lowest score first".format(*config.score_range))
+
+
+def _check_model(config: "RunConfig") -> None:
+    if config.layers and config.train == "head":
+        raise InputError(f"layers is {config.layers}, but train 'head' trains no layer: keep one of them")
+    if config.lora_rank and config.train not in ("lora", "auto"):
+        raise InputError(f"lora_rank is set, but train is {config.train!r}: give --train lora")
+    for name in ("template", "label_words"):
+        if getattr(config, name) and config.head != "prompt":
+            raise InputError(f"{name} is set, but head is {config.head!r}: give --head prompt")
+    if config.head_input == "normalised" and config.head == "classifier":
+        raise InputError("head_input is 'normalised', but the stock classifier reads a raw input: use --head mean")
+    if config.centre == "private" and config.head == "classifier":
+        raise InputError("centre is 'private', which is for a mean or prompt head: leave it out")
+
+
+def _check_training(config: "RunConfig") -> None:
+    if config.repeats and config.learner != "forward":
+        raise InputError(f"repeats is set, but learner is {config.learner!r}: give --learner forward")
+    if config.learner == "forward" and config.precision == "bf16":
+        raise InputError("learner 'forward' takes differences of losses, which bf16 cannot resolve: use fp32")
+    if config.noise != "independent" and config.optimizer == "sgd" and config.weight_decay and not config.learning_rate:
+        raise InputError(f"noise {config.noise!r} is shaped by weight_decay times learning_rate: set learning_rate")
+    for name in ("local_epochs", "local_steps", "reset_moments"):
+        if config.algorithm == "fedsgd" and getattr(config, name):
+            raise InputError(f"{name} is set, but under algorithm 'fedsgd' a round is one step: keep one of them")

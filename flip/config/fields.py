@@ -1,0 +1,170 @@
+"""Every option of a run, declared once: its name, type, range, default, group and help."""
+
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from flip.config.options import Option
+from flip.engine.recipe import (
+    MAX_LORA_RANK,
+    MAX_REPEATS,
+    Clipping,
+    Head,
+    LearnerName,
+    ObjectiveName,
+    Precision,
+    TrainMode,
+)
+from flip.engine.settings import DEVICE_PATTERN, AlgorithmName, OptimizerName
+from flip.mechanism import Accountant, Adjacency, NoiseName, Sampler
+
+TaskName = Literal["demo", "sst2", "qnli", "qqp", "mnli", "rte", "mrpc", "cola", "stsb", "wnli"]
+Partition = Literal["iid", "linear", "square", "exponential", "dirichlet"]
+Positive = Annotated[float, Field(gt=0)]
+Count = Annotated[int, Field(ge=1)]
+Text = Annotated[str, Field(min_length=1)]
+
+DEFAULT_EPSILON = 6.0
+DEFAULT_DELTA = 1e-6
+DEFAULT_BATCH_SIZE = 256
+
+_data, _model, _federation = partial(Option, "Data"), partial(Option, "Model"), partial(Option, "Federation")
+_privacy, _training, _running = partial(Option, "Privacy"), partial(Option, "Training"), partial(Option, "Running")
+_CHOSEN = "chosen to suit the run"
+
+
+class RunOptions(BaseModel):
+    """An option that is left out is filled in when the run is resolved."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    task: Annotated[TaskName, _data("The synthetic demo or a GLUE task, in place of your own data.")] = "demo"
+    glue_dir: Annotated[Path | None, _data("A folder in GLUE's layout.", "FLIP_GLUE_DIR, else the hub")] = None
+    data: Annotated[
+        Path | tuple[Path, ...] | None, _data("Your own file. Repeat it for a file a client.", common=True)
+    ] = None
+    eval_data: Annotated[
+        Path | None,
+        _data("A public file to score on. Without it, clients score held-out rows with noise.", common=True),
+    ] = None
+    objective: Annotated[ObjectiveName | None, _data("What is learnt.", "classes, or the task's own")] = None
+    text_column: Annotated[
+        str | None, _data("The column of text: its name, or its number from 1.", "found in the file", common=True)
+    ] = None
+    pair_column: Annotated[str | None, _data("The column of the second text, for pairs.")] = None
+    label_column: Annotated[str | None, _data("The column of labels.", "found in the file", common=True)] = None
+    client_column: Annotated[str | None, _data("The column that names each row's client.")] = None
+    person_column: Annotated[
+        str | None,
+        _data("The column that names each row's person. Epsilon then covers all of their rows.", common=True),
+    ] = None
+    labels: Annotated[tuple[str, ...] | None, _data("The classes, with commas.", "those in the file")] = None
+    score_range: Annotated[
+        tuple[float, float] | None, _data("The lowest and highest possible score, with a comma. It is public.")
+    ] = None
+    encoding: Annotated[Text | None, _data("The file's encoding, such as cp1250.", "detected")] = None
+    separator: Annotated[Text | None, _data("The character between fields.", "detected")] = None
+    quote: Annotated[str | None, _data("The character that encloses a field.", "a double quote")] = None
+    bad_rows: Annotated[Literal["refuse", "skip"], _data("What to do about rows that cannot be read.")] = "refuse"
+    max_length: Annotated[int, Field(ge=8), _data("Tokens kept of an example.")] = 128
+    max_examples: Annotated[Count | None, _data("Train on a random subset of this size.", "all")] = None
+    max_eval_examples: Annotated[Count | None, _data("Score on a random subset of this size.", "all")] = None
+
+    model: Annotated[Text | None, _model("A name on the hub, or a folder.", _CHOSEN, common=True)] = None
+    revision: Annotated[Text | None, _model("A branch, tag or commit of the model on the hub.", "main")] = None
+    train: Annotated[Literal["auto", TrainMode], _model("What is trained.", common=True)] = "auto"
+    head: Annotated[Literal["auto", Head], _model("What turns the encoder's output into an answer.")] = "auto"
+    template: Annotated[Text | None, _model('For a prompt head, such as "{text} It was {mask}."', "the task's")] = None
+    label_words: Annotated[
+        tuple[str, ...] | None, _model("For a prompt head, each class's word for the mask.", "the class names")
+    ] = None
+    head_input: Annotated[
+        Literal["raw", "normalised"] | None, _model("Whether the head's input is scaled to a fixed length.", _CHOSEN)
+    ] = None
+    centre: Annotated[
+        Literal["public", "private"] | None,
+        _model("Where the mean of the head's input comes from.", "public if there are public rows"),
+    ] = None
+    layers: Annotated[Count | None, _model("Train only this many top layers.", "all")] = None
+    lora_rank: Annotated[int | None, Field(ge=1, le=MAX_LORA_RANK), _model("The rank of the adapters.", "8")] = None
+
+    clients: Annotated[int, Field(ge=1, le=10_000), _federation("How many clients share the data.", common=True)] = 4
+    partition: Annotated[Partition, _federation("How the data is divided among them.")] = "iid"
+    dirichlet_alpha: Annotated[Positive, _federation("A smaller value skews the labels more.")] = 0.5
+    algorithm: Annotated[
+        AlgorithmName | None, _federation("Average locally trained weights, or sum one gradient a round.", _CHOSEN)
+    ] = None
+    rounds: Annotated[
+        int, Field(ge=1, le=100_000), _federation("Exchanges with the clients.", "5 for fedavg, more for fedsgd")
+    ] = 5
+    local_epochs: Annotated[float | None, Field(gt=0, le=1e6), _federation("A client's work in a round.", "1")] = None
+    local_steps: Annotated[Count | None, _federation("The same in steps, in place of epochs.")] = None
+    fraction: Annotated[float, Field(gt=0, le=1), _federation("The share of clients in each round.")] = 1.0
+    quorum: Annotated[Count | None, _federation("The updates that a round needs.", "all")] = None
+    round_timeout: Annotated[
+        Positive | None, _federation("Seconds that a round waits for a client.", "3600 for sites, else no limit")
+    ] = None
+    scoring: Annotated[
+        Literal["server", "clients"] | None,
+        _federation("Who scores the model: on public rows, or on held-out rows.", "server if there are public rows"),
+    ] = None
+
+    epsilon: Annotated[
+        Positive | tuple[Positive, ...] | None,
+        _privacy("The budget of the whole run: one value, or one for each client with commas.", "6", common=True),
+    ] = None
+    delta: Annotated[float, Field(gt=0, lt=1), _privacy("The guarantee's delta.")] = DEFAULT_DELTA
+    batch_size: Annotated[Count | None, _privacy("Examples in a step; under Poisson sampling, the mean.", _CHOSEN)] = (
+        None
+    )
+    sample_rate: Annotated[
+        float | None, Field(gt=0, le=1), _privacy("In place of a batch size, the share of each client in a step.")
+    ] = None
+    # Bounded so that the noise can neither underflow nor overflow in float32.
+    clip_norm: Annotated[
+        float, Field(ge=1e-6, le=1e12), _privacy("The bound on each example's gradient.", "1, or less for a head")
+    ] = 1.0
+    accountant: Annotated[Accountant, _privacy("How epsilon is worked out; pld is the tightest.")] = "pld"
+    sampler: Annotated[Sampler | None, _privacy("How batches are drawn.", "the one that suits the accountant")] = None
+    adjacency: Annotated[Adjacency, _privacy("What change to the data epsilon hides.")] = "add-remove"
+    clipping: Annotated[Clipping, _privacy("One norm over all trained tensors, or one for each layer.")] = "global"
+    noise: Annotated[NoiseName, _privacy("Fresh in each step, or correlated over steps.")] = "independent"
+    bands: Annotated[Count | None, _privacy("Steps over which noise is correlated.", "by expected error")] = None
+    no_privacy: Annotated[bool, _privacy("The baseline: no clipping, no noise and no guarantee.")] = False
+
+    learner: Annotated[LearnerName, _training("How gradients are found.")] = "backprop"
+    repeats: Annotated[
+        int | None, Field(ge=1, le=MAX_REPEATS), _training("The forward learner's perturbations.", "8")
+    ] = None
+    optimizer: Annotated[OptimizerName, _training("The optimiser.", "adam, or sgd for a normalised head")] = "adam"
+    learning_rate: Annotated[Positive | None, _training("The step size, which is constant.", _CHOSEN)] = None
+    momentum: Annotated[float | None, Field(ge=0, lt=1), _training("The first moment's decay.", _CHOSEN)] = None
+    weight_decay: Annotated[float, Field(ge=0), _training("Decoupled, on every tensor.")] = 0.0
+    reset_moments: Annotated[bool, _training("Start the optimiser afresh in each round.")] = False
+
+    out: Annotated[Path | None, _running("A new or empty run folder.", "a new one in runs/", common=True)] = None
+    name: Annotated[
+        str | None, Field(min_length=1, max_length=200), _running("For the panel and the report.", "the folder's")
+    ] = None
+    seed: Annotated[
+        int, Field(ge=0, lt=2**63), _running("Fixes partitions and new weights, never noise or private batches.")
+    ] = 0
+    device: Annotated[str, Field(pattern=DEVICE_PATTERN), _running("auto, cpu, cuda or cuda:N.")] = "auto"
+    token_budget: Annotated[
+        Count | None, _running("Tokens in a micro-batch. Fewer save memory.", "2048, or 32,768 on a GPU")
+    ] = None
+    precision: Annotated[Precision, _running("The number format of activations.")] = "fp32"
+    engine: Annotated[Literal["local", "ray"], _running("Clients in this process, or in parallel.")] = "local"
+    report_to: Annotated[
+        Literal["tensorboard", "mlflow"] | None, _running("Also send each round's public numbers there.")
+    ] = None
+    pause: Annotated[bool, _running("Pause after each round, until flip resume.")] = False
+    dry_run: Annotated[bool, _running("Show the plan, and train and write nothing.", common=True)] = False
+
+    # flip sets these itself.
+    deployment: Path | None = None  # the server's folder, for a run on sites
+    sites: tuple[str, ...] | None = None  # of a deployment, in the order of their client numbers
+    tables: int = Field(0, ge=0)  # how many Python objects were given in place of data files
+    eval_table: bool = False  # whether one was given in place of eval_data

@@ -1,0 +1,155 @@
+"""Chooses the model, what is trained and the algorithm, from public numbers alone. What the user set stays."""
+
+from dataclasses import dataclass
+
+import torch
+
+from flip.config import DEFAULT_BATCH_SIZE, DEMO_MODEL, GLUE_MODEL, RunConfig
+from flip.data.prompts import PROMPTS
+from flip.data.public_task import describes_sites_data
+from flip.data.task import Task
+from flip.errors import InputError
+from flip.models.description import Description
+
+SMALL_SENTENCE_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+LARGE_SENTENCE_ENCODER = "sentence-transformers/all-mpnet-base-v2"
+PAIR_ENCODER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+PROMPT_MODEL = "FacebookAI/roberta-base"
+LANGUAGE_MODEL = "distilbert/distilgpt2"
+
+# The large encoder costs eight times as much a token. A CPU reads this many short texts with it in a few minutes.
+_MOST_FOR_THE_LARGE_ENCODER = 6000
+# Examples a class, at epsilon 3 or more, from which training the encoder beats a head on it.
+_TO_TUNE_A_SMALL_MODEL, _TO_TUNE_A_LARGE_MODEL = 2500, 10_000
+_SMALL_MODEL = 4_000_000  # weights in its blocks
+# LoRA on a CPU stops after about this many examples, which takes a base-sized model some 25 processor minutes.
+_CPU_EXAMPLES, _CPU_BATCH = 12_000, 256
+_FEWEST_PASSES_OF_FEDSGD = 5
+
+
+@dataclass(frozen=True)
+class Situation:
+    """All that a choice may depend on. None of it is private."""
+
+    task: Task  # only its objective, and whether it has pairs and public rows, are read
+    sizes: list[int]
+    device: torch.device
+
+    @property
+    def examples(self) -> int:
+        return sum(self.sizes)
+
+    def signal(self, config: RunConfig) -> float:
+        """Examples a class, discounted for a strict budget."""
+        epsilon = min(config.budget(client).epsilon for client in range(1, config.clients + 1))
+        return self.examples / max(2, len(self.task.label_names)) * (4 if config.no_privacy else min(1, epsilon / 3))
+
+
+def choose_model(config: RunConfig, situation: Situation) -> str:
+    is_own = config.has_own_data or (config.deployment and describes_sites_data(config))
+    if situation.task.objective.name == "next-token":
+        return LANGUAGE_MODEL
+    if not is_own:
+        return DEMO_MODEL if config.task == "demo" else GLUE_MODEL
+    if config.head == "prompt":
+        return PROMPT_MODEL
+    if config.train not in ("auto", "head") or config.head == "classifier":
+        return GLUE_MODEL
+    if situation.task.has_pairs:
+        return PAIR_ENCODER
+    is_affordable = situation.device.type == "cuda" or situation.examples <= _MOST_FOR_THE_LARGE_ENCODER
+    return LARGE_SENTENCE_ENCODER if is_affordable else SMALL_SENTENCE_ENCODER
+
+
+def choose_training(config: RunConfig, situation: Situation, model: Description) -> tuple[RunConfig, str]:
+    """Fills in all but the optimiser's settings, and says why it trains what it does."""
+    task, is_auto, keeps_head = situation.task, config.train == "auto", _has_head_for(model, situation.task)
+    if is_auto and keeps_head:
+        config = config.with_defaults(head=model.usage.head if model.usage else "classifier")
+    train, why = _what_is_trained(config, situation, model) if is_auto else (config.train, "as you asked")
+    config = config.replace(train=train)
+    config = _with_template(config.replace(head=config.recipe().head), model)
+    keeps_head = keeps_head and config.head == (model.usage.head if model.usage else "classifier")
+    normalised = model.usage.normalise if keeps_head and model.usage else _gains_by_normalising(config)
+    needs_private_centre = config.head != "classifier" and not keeps_head and not task.evaluation
+    config = config.with_defaults(
+        head_input="normalised" if normalised else "raw",
+        centre="private" if needs_private_centre else "public",
+        scoring="server" if task.evaluation else "clients",
+    )
+    is_rationed = is_auto and train == "lora" and situation.device.type == "cpu"
+    return _with_algorithm(config, situation, is_rationed=is_rationed), why
+
+
+def has_head_recipe(config: RunConfig) -> bool:
+    """Whether only a normalised head is trained. Its step size then follows from the noise."""
+    return config.train == "head" and config.head_input == "normalised"
+
+
+def _has_head_for(model: Description, task: Task) -> bool:
+    if model.usage:
+        return model.usage.objective == task.objective.name and set(model.usage.labels) == set(task.label_names)
+    return model.is_classifier and set((model.config.get("id2label") or {}).values()) == set(task.label_names)
+
+
+def _what_is_trained(config: RunConfig, situation: Situation, model: Description) -> tuple[str, str]:
+    is_small = 12 * model.depth * model.width**2 <= _SMALL_MODEL
+    if config.lora_rank or config.layers:
+        return "lora", "as lora_rank or layers is set"
+    if model.is_decoder:
+        return "full", "as the model is a decoder"
+    if not model.trains_in_every_mode:
+        return "head", f"as flip can only use a {model.family} model frozen"
+    if config.head == "classifier":
+        return "full" if is_small else "lora", "as the stock classifier learns little alone"
+    has_signal = situation.signal(config) >= (_TO_TUNE_A_SMALL_MODEL if is_small else _TO_TUNE_A_LARGE_MODEL)
+    if has_signal and not (model.is_sentence_encoder and situation.device.type == "cpu"):
+        return "full" if is_small else "lora", f"as {situation.examples:,} examples are enough to tune the encoder"
+    if has_signal:
+        return "head", "as tuning a sentence encoder on a CPU would take hours and gain little"
+    return "head", f"as with {situation.examples:,} examples a head on a frozen encoder learns more than tuning would"
+
+
+def _with_template(config: RunConfig, model: Description) -> RunConfig:
+    if config.head != "prompt" or config.template:
+        return config
+    if model.usage and model.usage.template:
+        return config.replace(template=model.usage.template)
+    if config.has_own_data or describes_sites_data(config):
+        raise InputError(
+            "head is 'prompt', which needs a template: give one such as --template \"{text} It was {mask}.\""
+        )
+    template, words = PROMPTS[config.task]
+    return config.with_defaults(template=template, label_words=words or None)
+
+
+def _gains_by_normalising(config: RunConfig) -> bool:
+    """A learning rate of the user's own was most likely chosen for a raw input, as flip 0.1.0 had no other."""
+    is_tuned = any(map(config.is_set, ("learning_rate", "optimizer", "momentum"))) and config.algorithm != "fedsgd"
+    is_usual = config.learner == "backprop" and config.noise == "independent" and not is_tuned
+    return config.head == "prompt" or (config.head == "mean" and config.train == "head" and is_usual)
+
+
+def _with_algorithm(config: RunConfig, situation: Situation, *, is_rationed: bool) -> RunConfig:
+    """Also the batch, and the rounds or local epochs where they do not follow from the noise."""
+    smallest, has_batch = min(situation.sizes), config.batch_size or config.sample_rate
+    if not has_batch and has_head_recipe(config):
+        config = config.replace(sample_rate=1.0)
+    elif not has_batch:
+        usual = max(1, _CPU_BATCH // config.clients_a_round) if is_rationed else DEFAULT_BATCH_SIZE
+        config = config.replace(batch_size=min(usual, smallest))
+    rate = config.sample_rate or (config.batch_size or 0) / max(situation.sizes)
+    trains_locally = config.local_steps or config.local_epochs or config.reset_moments or config.noise != "independent"
+    too_few_rounds = config.is_set("rounds") and (is_rationed or config.rounds * rate < _FEWEST_PASSES_OF_FEDSGD)
+    sums_gradients = (has_head_recipe(config) or is_rationed) and not (trains_locally or too_few_rounds)
+    config = config.with_defaults(algorithm="fedsgd" if sums_gradients else "fedavg")
+
+    a_step = (config.batch_size or rate * situation.examples / config.clients) * config.clients_a_round
+    if config.algorithm == "fedsgd" and not has_head_recipe(config):
+        examples = _CPU_EXAMPLES if is_rationed else 5 * situation.examples
+        return config.with_defaults(rounds=min(2000, max(20, round(examples / a_step))))
+    if config.algorithm == "fedsgd" or config.local_steps or config.local_epochs:
+        return config
+    if is_rationed:
+        return config.replace(local_steps=max(1, round(_CPU_EXAMPLES / a_step / config.rounds)))
+    return config.replace(local_epochs=max(1, round(20 * rate / config.rounds, 1)) if has_head_recipe(config) else 1)

@@ -1,0 +1,62 @@
+"""Exports a run's model as of its last finished round. That is post-processing, so it spends nothing."""
+
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from flip.config import RunConfig
+from flip.data.loading import load_task
+from flip.data.public_task import public_task
+from flip.data.task import Split, Task
+from flip.errors import InputError, RunError
+from flip.federation.server_side import export_model
+from flip.models import hub
+from flip.models.checkpoint import Checkpoint
+from flip.models.history import EarlierRun
+from flip.objectives import objective_named
+from flip.protocol.messages import Blueprint
+from flip.runs.folder import Origin, RunFolder
+from flip.server.global_model import GlobalModel
+from flip.storage import user_path
+
+
+def export(run: Path | str, out: Path | str) -> Path:
+    """Writes a new folder like a finished run's `model/`, and returns its path. The run may be stopped, or running."""
+    folder, out = RunFolder(Path(run)), user_path(out).absolute()
+    stored = folder.read()
+    if out.exists() and (out.is_file() or any(out.iterdir())):
+        raise InputError(f"out is {out}, which is not an empty folder: choose another")
+    finished, weights, _ = folder.read_checkpoint()
+    if not finished or not (origin := folder.read_origin()):
+        raise RunError(f"{folder.path} has finished no round, so it has no model yet")
+    config, summary = stored.config, folder.read().summary.changed(rounds=finished)  # read after the weights
+    checkpoint = Checkpoint(str(config.model), config.max_length, config.revision)
+    source = hub.model_folder(checkpoint.reference, weights=True, revision=config.revision)
+    if origin.frozen_digest not in (None, Blueprint.digest_of(source)):
+        raise RunError(f"model {checkpoint.reference!r} has other weights than when the run began: restore them")
+    model = GlobalModel(
+        checkpoint,
+        _task_of(config, origin),
+        config.recipe(),
+        seed=config.seed,
+        device=torch.device("cpu"),
+        token_budget=None,
+    )
+    if origin.centre:
+        model.use_centre(origin.centre, ())
+    out.parent.mkdir(parents=True, exist_ok=True)
+    if out.exists():
+        out.rmdir()
+    this_run = EarlierRun.of(summary, run_id=stored.run_id, name=folder.path.name)
+    folder.write_model(partial(export_model, model, weights, summary, this_run), out)
+    return out
+
+
+def _task_of(config: RunConfig, origin: Origin) -> Task:
+    """With no rows. Only a run of flip 0.1.0 needs its data again, for the names of the classes."""
+    if origin.label_names is None or config.objective is None:
+        return public_task(config) if config.deployment else load_task(config)
+    objective = objective_named(config.objective, origin.label_names, config.score_range)
+    return Task(title="", objective=objective, train=Split(([],), np.zeros(0)), evaluation={}, pairs=origin.pairs)

@@ -1,0 +1,164 @@
+"""Simulated clients: in this process, or on Ray."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from importlib.util import find_spec
+
+import torch
+
+from flip.clients.client import Client
+from flip.clients.ledger import Ledger
+from flip.config import RunConfig
+from flip.engine.examples import Examples, Indices
+from flip.engine.stream import room_for_buffers
+from flip.errors import InputError, RunError
+from flip.federation.estimate import estimate_seconds, frozen_seconds
+from flip.federation.resolve import ResolvedRun, resolve_simulation
+from flip.federation.transport import Transport
+from flip.flower.grid_broadcast import GridBroadcast
+from flip.flower.local_grid import LocalGrid, grid_of
+from flip.flower.paired_grid import PairedGrid
+from flip.models import hub
+from flip.protocol.training_request import Receipt
+from flip.runs.control import Progress
+from flip.runs.summary import Summary
+from flip.server.broadcast import Member
+from flip.storage import state_home
+
+_MOST_PAIRED_WEIGHTS = 30_000_000
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(kw_only=True)
+class Simulation(Transport):
+    workers: int = 1  # clients that train at once, each on a GPU of its own
+
+    @contextmanager
+    def enlisted(self, config: RunConfig) -> Iterator[ResolvedRun]:
+        if config.engine == "ray" and not config.dry_run and not find_spec("ray"):
+            raise InputError("engine is 'ray', but Ray is not installed: pip install '.[ray]', or use engine local")
+        self.run = resolve_simulation(config, self.tables)
+        yield self.run
+
+    def admit(self) -> None:
+        from flip.models.text_fit import text_fit
+
+        if self.run.config.has_own_data:
+            for warning in text_fit(self.server.checkpoint, self.run.task.train).warnings:
+                logger.warning(warning)
+        try:
+            for client in range(1, self.run.config.clients + 1):
+                Ledger(self.control.ledger_file(client)).create()
+        except OSError as error:
+            raise RunError(f"cannot keep ledgers in {state_home()}: {error.strerror}. Set FLIP_STATE_DIR") from error
+
+    @contextmanager
+    def connected(self) -> Iterator[GridBroadcast]:
+        config = self.run.config
+        with ExitStack() as stack:
+            grid = self._local_grid() if config.engine == "local" else self._ray_grid(stack)
+            members = {node: Member(node=node, title=f"client {node}") for node in grid.get_node_ids()}
+            yield GridBroadcast(
+                grid=grid, members=members, quorum=config.quorum, timeout=config.round_timeout, on_wait=self.waiting
+            )
+
+    def estimated(self, start: Progress, summary: Summary) -> Progress:
+        from flip.server.coordinator import scored_rounds
+
+        model, scorings = self.server.model, sum(round > summary.rounds for round in scored_rounds(self.run.config))
+        seconds = estimate_seconds(
+            model.learner,
+            like=self._rows,
+            steps=(start.steps - start.steps_done) // self.workers,
+            batch_size=summary.batch_size,
+            evaluated_tokens=scorings * sum(len(examples.tokens) for examples in model.evaluation.values()),
+        )
+        self.pace.expect(seconds)
+        return start.model_copy(update={"seconds_left": seconds + frozen_seconds(model.learner, self._rows)})
+
+    def warm_up(self) -> None:
+        """Any frozen layers run now, so that their time is not taken for that of steps."""
+        if self.run.config.engine == "local":
+            self._prepared_rows  # noqa: B018
+            self.control.stop_if_asked()
+            self.pace.restart()
+
+    def released(self, receipt: Receipt) -> None:
+        if self.run.config.engine != "local":
+            super().released(receipt)
+
+    @cached_property
+    def _rows(self) -> Examples:
+        return self.server.checkpoint.tokenize(self.run.task.train)
+
+    @cached_property
+    def _prepared_rows(self) -> Examples:
+        """All clients' together, so that the cache of frozen layers serves any partition of them."""
+        return self.server.model.learner.prepare(self._rows)
+
+    def _local_grid(self) -> LocalGrid:
+        model = self.server.model
+        clients = {number: self._client(number, rows) for number, rows in enumerate(self.run.shards, start=1)}
+        return (
+            PairedGrid(clients, [model.learner, model.another_learner()])
+            if self._gains_by_pairing()
+            else grid_of(clients)
+        )
+
+    def _client(self, number: int, rows: Indices) -> Client:
+        persons = self.run.task.train.persons
+        client = Client.holding(
+            self._rows.select(rows),
+            persons=None if persons is None else persons[rows],
+            number=number,
+            learner=self.server.model.learner,
+            ledger=Ledger(self.control.ledger_file(number)),
+            on_step=partial(self._stepped, number),
+        )
+        return replace(client, examples=lambda: self._prepared_rows.select(rows))
+
+    def _stepped(self, client: int) -> None:
+        self.pace.step()
+        self.control.publish(self.pace.progress())
+        self.observer.stepped(client, self.pace.progress())
+        self.control.stop_if_asked()
+
+    def _gains_by_pairing(self) -> bool:
+        """Not where a client would often run alone on half of the threads, or a step is mostly Python."""
+        config, summary, learner = self.run.config, self.run.summary, self.server.model.learner
+        steps = [client.planned_steps for client in summary.clients]
+        buffers = summary.correlation.buffer_bytes if summary.correlation else 0
+        return (
+            self.run.device.type == "cpu"
+            and torch.get_num_threads() > 1
+            and config.precision == "fp32"  # bf16 switches settings of the whole process in mid-step
+            and not (learner.encoder.trains_head_only or self.server.checkpoint.description.is_decoder)
+            and learner.parameters.count_with_frozen <= _MOST_PAIRED_WEIGHTS
+            and 2 * buffers <= room_for_buffers(self.run.device)
+            and (config.clients_a_round % 2 == 0 or config.clients_a_round > 8)
+            and max(steps) <= 1.25 * min(steps)
+        )
+
+    def _ray_grid(self, stack: ExitStack) -> LocalGrid:
+        from flip.flower.ray_grid import Workload, ray_grid
+
+        server = self.server
+        workload = Workload(
+            model=hub.model_folder(server.checkpoint.reference, weights=True, revision=server.config.revision),
+            max_length=server.config.max_length,
+            objective=self.run.task.objective,
+            recipe=server.model.recipe,
+            token_budget=server.config.token_budget,
+            train=self._rows,
+            persons=self.run.task.train.persons,
+            shards=self.run.shards,
+            control=self.control,
+        )
+        grid = stack.enter_context(ray_grid(workload, server.config))
+        # Workers on processors share the cores that the estimate is measured on.
+        self.workers = grid.workers if self.run.device.type == "cuda" else 1
+        return grid

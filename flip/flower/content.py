@@ -1,0 +1,51 @@
+"""Records and tensors, to and from the content of Flower messages."""
+
+from collections.abc import Mapping
+from typing import TypeVar
+
+import safetensors.torch
+from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
+from torch import Tensor
+
+from flip.config.record import Record
+from flip.protocol.messages import Unreadable, Weights
+
+AnyRecord = TypeVar("AnyRecord", bound=Record)
+
+FINAL_REFUSAL = 100  # an error code that Flower does not use
+_PARCEL_BYTES = 20_000_000
+
+
+def encode_tensors(tensors: Mapping[str, Tensor]) -> ArrayRecord:
+    """In parcels: Flower makes several HTTP requests for each array, and holds an array thrice while it joins it."""
+    parcels: list[Weights] = [{}]
+    for name, tensor in tensors.items():
+        if sum(each.nbytes for each in parcels[-1].values()) > _PARCEL_BYTES:
+            parcels.append({})
+        parcels[-1][name] = tensor
+    packed = map(safetensors.torch.save, parcels)
+    return ArrayRecord({str(at): Array("uint8", (len(data),), "safetensors", data) for at, data in enumerate(packed)})
+
+
+def encode(record: Record | None, tensors: ArrayRecord | None = None) -> RecordDict:
+    content = RecordDict({"record": ConfigRecord({"json": record.model_dump_json()})} if record else {})
+    if tensors is not None:
+        content["tensors"] = tensors
+    return content
+
+
+def decode(kind: type[AnyRecord], content: RecordDict) -> AnyRecord:
+    try:
+        return kind.model_validate_json(str(content.config_records["record"]["json"]))
+    except (ValueError, KeyError):
+        raise Unreadable from None
+
+
+def take_tensors(content: RecordDict) -> Weights:
+    """Empties the message as it goes, so that the model is not in memory twice."""
+    try:
+        arrays = content.array_records["tensors"]
+        parcels = [safetensors.torch.load(arrays.pop(key).data) for key in list(arrays)]
+    except Exception:  # safetensors and torch each have their own ways to reject bytes
+        raise Unreadable from None
+    return {name: tensor for parcel in parcels for name, tensor in parcel.items()}

@@ -1,0 +1,105 @@
+"""Puts a question to several clients over any Flower grid, and says who gave no usable answer, and why."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from flwr.app import Message, RecordDict
+from flwr.common.constant import ErrorCode
+from flwr.serverapp import Grid
+
+import flip
+from flip.config.record import Record
+from flip.errors import CannotResume, RunError
+from flip.flower import content
+from flip.flower.content import FINAL_REFUSAL, AnyRecord
+from flip.protocol import messages
+from flip.protocol.messages import Weights
+from flip.server.broadcast import Answer, Broadcast, Faults, Verb
+
+_LOST = (ErrorCode.NODE_UNAVAILABLE, ErrorCode.MESSAGE_UNAVAILABLE, ErrorCode.REPLY_MESSAGE_UNAVAILABLE)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GridBroadcast(Broadcast):
+    grid: Grid
+
+    def ask(
+        self,
+        clients: list[int],
+        verb: Verb,
+        question: Callable[[int], Record | None],
+        accept: Callable[[int, Answer], None],
+        *,
+        weights: Weights | None = None,
+        give_up_early: bool = True,
+    ) -> Faults:
+        """A connected client is waited for until the time-out, and one that is not only while the quorum needs it.
+
+        A client that comes back is asked again, which is safe because a repeated round gets the stored reply.
+        """
+        tensors = None if weights is None else content.encode_tensors(weights)
+        message_type = "train" if verb == "train" else f"query.{verb}"
+        waiting = {self.members[client].node: client for client in clients}
+        sent: dict[str, int] = {}  # nodes, by message id
+        faults: Faults = {}
+        spare = len(clients) - self.needed(clients)
+        started = heard = time.monotonic()
+        while True:
+            connected = set(self.grid.get_node_ids())
+            if due := [node for node in waiting if node in connected and node not in sent.values()]:
+                requests = [
+                    Message(content.encode(question(waiting[node]), tensors), node, message_type) for node in due
+                ]
+                sent |= zip(self.grid.push_messages(requests), due, strict=True)
+            for reply in self.grid.pull_messages(list(sent)):
+                node = sent.pop(reply.metadata.reply_to_message_id)
+                if reply.has_error() and reply.error.code in _LOST:
+                    continue
+                client = waiting.pop(node)
+                try:
+                    accept(client, _answer(reply))
+                except RunError as fault:
+                    faults[client] = _without_tensors(fault)
+                if give_up_early and len(faults) > spare:
+                    return faults
+                heard = time.monotonic()
+                del reply  # before the next one is fetched
+            connected = set(self.grid.get_node_ids())
+            absent = {
+                client: RunError("it is not connected") for node, client in waiting.items() if node not in connected
+            }
+            elapsed = time.monotonic() - started
+            dispensable = len(absent) == len(waiting) and len(absent) + len(faults) <= spare and elapsed >= self.grace
+            if dispensable or not waiting:
+                return faults | absent
+            if self.timeout is not None and elapsed > self.timeout:
+                late = RunError(f"no reply within {self.timeout:g} seconds")
+                return faults | {client: absent.get(client, late) for client in waiting.values()}
+            self.on_wait([self.members[client].title for client in absent])
+            time.sleep(min(1.0, 0.05 + (time.monotonic() - heard) / 10))
+
+
+@dataclass(frozen=True)
+class _Reply:
+    content: RecordDict
+
+    def record(self, kind: type[AnyRecord]) -> AnyRecord:
+        return content.decode(kind, self.content)
+
+    def tensors(self) -> Weights:
+        return content.take_tensors(self.content)
+
+
+def _answer(reply: Message) -> Answer:
+    if not reply.has_error():
+        return _Reply(reply.content)
+    reason, code = messages.printable(reply.error.reason or ""), reply.error.code
+    if code == ErrorCode.INVALID_FAB:
+        reason += f". The server has flip {flip.__version__}: install the same on both"
+    raise (CannotResume if code == FINAL_REFUSAL else RunError)(reason)
+
+
+def _without_tensors(fault: RunError) -> RunError:
+    """A traceback would keep the dropped update in memory."""
+    return RunError(f"its answer {fault}") if isinstance(fault, messages.Unreadable) else fault.with_traceback(None)

@@ -1,0 +1,102 @@
+"""How good a model is: its scores with their intervals, beside those of guessing, and a verdict."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from pydantic import Field
+
+from flip.config.record import Record
+from flip.objectives import Objective
+from flip.objectives.base import Totals
+
+Verdict = Literal["useful", "no better than guessing", "unknown"]
+Interval = tuple[float, float]
+
+# A useful model goes at least this share of the way from guessing to a perfect score.
+USEFUL_GAIN = 0.1
+_RESAMPLES = 400
+
+
+class Scores(Record):
+    metrics: dict[str, float]
+    intervals: dict[str, Interval]  # 95%, for the noise and for the choice of examples together
+
+
+class Quality(Record):
+    metric: str  # the main one
+    baseline: float | None  # the main metric of always guessing, or of the starting language model
+    verdict: Verdict
+    noisy: bool
+    intervals: dict[str, Interval]
+    precision: dict[str, float] = Field(default_factory=dict)  # by class
+    recall: dict[str, float] = Field(default_factory=dict)
+    clients: dict[int, Scores] = Field(default_factory=dict)  # on each one's own held-out examples
+
+    def sentence(self, metrics: dict[str, float]) -> str:
+        """The verdict, with the figures behind it."""
+        name, interval = self.metric.replace("_", " "), self.intervals.get(self.metric)
+        figures = f"{name} {metrics[self.metric]:.3f}" + (" ({:.3f} to {:.3f})".format(*interval) if interval else "")
+        if self.baseline is not None:
+            figures += f", against {self.baseline:.3f} {'before training' if name == 'perplexity' else 'for guessing'}"
+        return {
+            "useful": f"The model is useful: {figures}.",
+            "no better than guessing": f"The model is no better than guessing, or hardly so: {figures}.",
+            "unknown": f"Too few examples were scored to tell whether the model is useful: {figures}.",
+        }[self.verdict]
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """An objective's totals, each with noise of this deviation."""
+
+    objective: Objective
+    totals: Totals
+    noise_std: float = 0
+
+    def scores(self) -> Scores:
+        """A ratio of noised counts is biased, so an interval covers the resampled values and their mirror image."""
+        metrics, intervals = self.objective.measure(self.totals), {}
+        spread = np.sqrt(self.noise_std**2 + self.objective.sampling_variance(self.totals))
+        draws = self.totals + spread * np.random.default_rng(0).standard_normal((_RESAMPLES, len(spread)))
+        resampled = list(map(self.objective.measure, draws))
+        for name, value in metrics.items():
+            low, high = np.quantile([each[name] for each in resampled], [0.025, 0.975])
+            reach = max(value - low, high - value)
+            intervals[name] = self.objective.within_range(name, value - reach, value + reach)
+        return Scores(metrics=metrics, intervals=intervals)
+
+    def quality(self, *, starting_score: float | None = None) -> Quality:
+        """`starting_score` is the baseline of an objective that has no way to guess."""
+        objective, scores, main = self.objective, self.scores(), self.objective.metrics[0]
+        baseline = objective.baseline(self.totals)
+        baseline = starting_score if baseline is None else baseline
+        baselines = objective.other_baselines(self.totals, self.noise_std) | (
+            {} if baseline is None else {main: baseline}
+        )
+        verdicts = [
+            _verdict(scores.metrics[name], scores.intervals[name], value, noisy=self.noise_std > 0)
+            for name, value in baselines.items()
+            if name in scores.metrics
+        ]
+        by_class = {name: row for name, row in objective.by_class(self.totals).items() if row[2] or self.noise_std}
+        return Quality(
+            metric=main,
+            baseline=baseline,
+            verdict=min(verdicts, key=("useful", "unknown", "no better than guessing").index, default="unknown"),
+            noisy=self.noise_std > 0,
+            intervals=scores.intervals,
+            precision={name: precision for name, (precision, _, _) in by_class.items()},
+            recall={name: recall for name, (_, recall, _) in by_class.items()},
+        )
+
+
+def _verdict(score: float, interval: Interval, baseline: float, *, noisy: bool) -> Verdict:
+    if baseline == 1:
+        return "unknown"
+    gain, *ends = ((value - baseline) / (1 - baseline) for value in (score, *interval))
+    if gain >= USEFUL_GAIN and min(ends) > 0:
+        return "useful"
+    if noisy and min(ends) <= 0 <= max(ends):
+        return "unknown"
+    return "no better than guessing" if (max(ends) if noisy else gain) < USEFUL_GAIN else "unknown"
