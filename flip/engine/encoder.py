@@ -39,7 +39,7 @@ class PackedEncoder:
         self._words = _embedding(flat, parts.words)
         self._positions = parts.positions and _embedding(flat, parts.positions)
         self._token_types = parts.token_types and _embedding(flat, parts.token_types)
-        self._position_bias = parts.position_bias and _embedding(flat, parts.position_bias)
+        self._position_bias = _embedding(flat, parts.position_bias) if parts.position_bias else None
         self._embedding_norm = layer_norm(flat, parts.embedding_norm)
         self._blocks = [packed_block(flat, block, parts.heads) for block in parts.blocks]
         self._pooler = linear_layer(flat, parts.pooler)

@@ -35,7 +35,9 @@ class FrozenClassifier(nn.Module):
 
     @property
     def encoder(self) -> Any:
-        return self.base_model.get_encoder() if self.config.is_encoder_decoder else self.base_model
+        """Of a model that also has a decoder. T5's sentence encoders have one that their configuration denies."""
+        model = self.base_model
+        return model.encoder if hasattr(model, "encoder") and hasattr(model, "decoder") else model
 
     def hidden_states(self, tokens: Tensor, token_types: Tensor) -> Tensor:
         """Of one example, a row for each token."""

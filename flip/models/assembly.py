@@ -23,7 +23,7 @@ from flip.errors import InputError
 from flip.models.checkpoint import Checkpoint
 from flip.models.description import declared_pooling, declared_prefix
 from flip.models.export import export
-from flip.models.head_start import as_words, label_word_slopes, load_head, rows_by_name
+from flip.models.head_start import OTHER_CLASSES, as_words, label_word_slopes, load_head, rows_by_name
 from flip.models.usage import HEAD_FILE
 from flip.objectives import Objective
 
@@ -130,14 +130,14 @@ def _rows_of_kept_head(checkpoint: Checkpoint, objective: Objective, recipe: Rec
     usage = checkpoint.description.usage
     if usage is None or usage.head == recipe.head == "classifier":
         return None
-    if usage.head != recipe.head or recipe.template not in (None, usage.template):
-        return checkpoint.notify(
-            f"This run asks for another head than the model's {usage.head} head, and gets a new one"
-        )
     rows = rows_by_name(usage.labels, objective.label_names)
-    if rows is None or usage.objective != objective.name:
-        return checkpoint.notify("The model was trained for other classes, so it gets a new head")
-    return rows or [0]  # a score has one row and no name
+    if usage.head != recipe.head or recipe.template not in (None, usage.template):
+        checkpoint.notify(f"This run asks for another head than the model's {usage.head} head, and gets a new one")
+    elif rows is None or usage.objective != objective.name:
+        checkpoint.notify(OTHER_CLASSES)
+    else:
+        return rows or [0]  # a score has one row and no name
+    return None
 
 
 def _completed(recipe: Recipe, checkpoint: Checkpoint, *, keeps_head: bool) -> Recipe:

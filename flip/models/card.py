@@ -71,7 +71,7 @@ def _encoder_use(usage: Usage) -> list[str]:
         'usage = json.loads(Path("model/usage.json").read_bytes())  # model is this folder',
         'tokenizer = AutoTokenizer.from_pretrained("model/encoder")',
         'model = AutoModel.from_pretrained("model/encoder")',
-        "encoder = model.get_encoder() if model.config.is_encoder_decoder else model",
+        'encoder = model.encoder if hasattr(model, "encoder") and hasattr(model, "decoder") else model',
         f'tokens = tokenizer({texts}, truncation=True, return_tensors="pt")',
         "hidden = encoder(**tokens).last_hidden_state[0]",
         f"features = {_POOLED['mask' if is_prompt else usage.pooling]}",

@@ -148,8 +148,8 @@ class Checkpoint:
         """None if the checkpoint lacks that head."""
         model, new = self._load(AutoModelForMaskedLM, copy.deepcopy(self._config))
         if new:
-            return self.notify("The model has no head that fills in masks, so the label words start the head as texts")
-        return model.requires_grad_(False)
+            self.notify("The model has no head that fills in masks, so the label words start the head as texts")
+        return None if new else model.requires_grad_(False)
 
     def _load_whole(self, kind: Any, config: Any) -> tuple[Any, list[str]]:
         model, new = self._load(kind, config)

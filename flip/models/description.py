@@ -72,6 +72,8 @@ def declared_pooling(folder: Path) -> Pooling:
     mode = modes if isinstance(modes, str) else " and ".join(modes)
     if mode not in _POOLINGS:
         logger.warning("The model declares the pooling %r, which flip lacks: the head reads the mean", mode)
+    if settings.get("include_prompt") is False:
+        logger.warning("The model leaves its prefix out of the pooling, but flip pools the prefix too")
     return _POOLINGS.get(mode, "mean")
 
 
@@ -109,4 +111,4 @@ def _configuration(folder: Path, name: str) -> dict[str, Any]:
         whole = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # each family checks its settings in its own way
         raise InputError(f"model {name!r} has no config.json that transformers can read") from error
-    return whole.to_dict() | {alias: getattr(whole, alias, None) for alias in whole.attribute_map}
+    return dict(whole.to_dict()) | {alias: getattr(whole, alias, None) for alias in whole.attribute_map}

@@ -1,6 +1,5 @@
 """Where a head starts: at a trained head for the same classes, or at what the classes' public names mean."""
 
-import logging
 import math
 import re
 from collections.abc import Sequence
@@ -16,7 +15,7 @@ from flip.engine.architectures import architecture_of
 from flip.engine.head import BIAS_INPUT, FEATURE_LENGTH, LinearHead
 from flip.errors import InputError
 
-logger = logging.getLogger(__name__)
+OTHER_CLASSES = "The model was trained for other classes, so it gets a new head"
 
 
 def rows_by_name(stored: Sequence[str], wanted: Sequence[str]) -> list[int] | None:
@@ -41,7 +40,7 @@ def fit_stock_head(model: Any, stored: Sequence[str], wanted: Sequence[str]) -> 
         if unnamed:
             return "The model's classes have no names, so they are taken to be this run's, in the same order"
         renew(layer)
-    return "The model was trained for other classes, so it gets a new head"
+    return OTHER_CLASSES
 
 
 def renew(*modules: nn.Module) -> None:
@@ -95,5 +94,5 @@ def label_word_slopes(language_model: Any, words: list[list[int]], centre: Tenso
             every = language_model(input_ids=torch.zeros(1, 1, dtype=torch.long)).logits[0, 0]
         return torch.stack([every[tokens].mean() for tokens in words])
 
-    slopes: Tensor = torch.autograd.functional.jacobian(logits, centre)  # type: ignore[no-untyped-call]
+    slopes: Tensor = torch.autograd.functional.jacobian(logits, centre)
     return slopes - slopes.mean(0)

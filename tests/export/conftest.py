@@ -1,7 +1,7 @@
 import logging
 
 import pytest
-from transformers import AutoConfig, AutoModel, AutoModelForMaskedLM, AutoTokenizer
+from transformers import AutoConfig, AutoModel, AutoModelForMaskedLM, AutoModelForTextEncoding, AutoTokenizer
 
 from tests.models import disturbed, small_model
 
@@ -20,7 +20,8 @@ def folder_of(checkpoint, tmp_path_factory):
     def folder(family):
         if family not in folders:
             if family in _OTHER_FAMILIES:
-                kind, config = AutoModel, AutoConfig.for_model(family, **_OTHER_FAMILIES[family])
+                kind = AutoModelForTextEncoding if family == "t5" else AutoModel  # as in sentence-t5
+                config = AutoConfig.for_model(family, **_OTHER_FAMILIES[family])
             else:
                 kind, config = AutoModelForMaskedLM, small_model(family).config
             config.vocab_size = len(tokenizer)

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer, T5EncoderModel
 
 from flip.clients.checkpoint_sanitizer import copy_vetted
 from flip.clients.refusal import Refusal
@@ -36,8 +36,8 @@ def sentence_encoder(source, folder, pooling, prefix=""):
 
 
 def hidden_states(folder, texts):
-    model, tokenizer = AutoModel.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
-    encoder = model.encoder if model.config.model_type == "t5" else model
+    kind = T5EncoderModel if describe(str(folder)).family == "t5" else AutoModel
+    encoder, tokenizer = kind.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
     return [encoder(tokenizer(text, return_tensors="pt")["input_ids"])[0][0] for text in texts]
 
 
