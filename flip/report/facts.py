@@ -12,7 +12,8 @@ from flip.audit.record import Audit
 from flip.config.record import Record
 from flip.engine.recipe import Recipe
 from flip.errors import Damage
-from flip.mechanism import Accountant, Adjacency, NoiseName, PrivacyPlan, Sampler
+from flip.mechanism import Accountant, Adjacency, NoiseName, PrivacyPlan, Sampler, Unit
+from flip.models.history import EarlierRun
 from flip.protocol.training_request import Correlation, Terms
 from flip.runs.folder import RoundRecord, Run
 from flip.runs.summary import ClientSummary, Skip, Status
@@ -72,6 +73,8 @@ class Report(Record):
     environment: dict[str, Any]
     skipped: tuple[Skip, ...] = ()
     audits: tuple[Audit, ...] = ()
+    unit: Unit = "row"
+    inherited: tuple[EarlierRun, ...] = ()
 
 
 def build_report(run: Run, survey: Survey) -> Report:

@@ -10,6 +10,7 @@ from flip.formatting.document import Section, Table, to_html, to_markdown
 from flip.mechanism import Banded
 from flip.report.facts import Report
 from flip.report.glossary import ACCOUNTANTS, ADJACENCIES, CLIPPINGS, NOISES, SAMPLERS, training
+from flip.report.strength import assess
 
 Format = Literal["md", "html", "json"]
 
@@ -96,13 +97,13 @@ def _overview(report: Report, rows: list[tuple[object, ...]]) -> Table:
 
 
 def _label(report: Report, epsilon: float, delta: float) -> Section:
-    strength = formatting.strength(epsilon, delta, max(client.examples for client in report.clients))
+    strength = assess(report, report.spending).word
     rows: list[tuple[object, ...]] = [
         ("What is protected?", "Each training example: one row of text with its label"),
         ("From whom?", "The server, the other clients, and anyone who is given the model"),
         (
             "How strongly?",
-            f"{strength.capitalize()}: {formatting.guarantee(epsilon, delta, report.adjacency)}",
+            f"{strength}: {formatting.guarantee(epsilon, delta, report.adjacency)}",
         ),
     ]
     if report.risk:

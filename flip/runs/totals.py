@@ -30,6 +30,7 @@ class Spending(Record):
     totals: tuple[Total, ...]  # one for each adjacency and unit, as epsilons under different ones cannot be added
     runs_without_privacy: int
     unread_runs: int  # damaged, moved or deleted, and perhaps on this data
+    run_ids: tuple[str, ...] = ()  # of the runs that are counted
 
     def sentences(self) -> list[str]:
         """None if nothing is spent."""
@@ -89,6 +90,7 @@ class Survey:
             totals=tuple(_total(adjacency, unit, group) for (adjacency, unit), group in groups.items() if adjacency),
             runs_without_privacy=sum(len(group) for (adjacency, _), group in groups.items() if not adjacency),
             unread_runs=len(lost) + len(strangers),
+            run_ids=tuple(sorted(records)),
         )
 
 
