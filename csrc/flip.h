@@ -3,7 +3,8 @@
 // The rows of example i are offsets[i] to offsets[i + 1], and owners[row] is a row's example.
 // `stream` is the device's launch queue; no function waits for it. `partials` is scratch space for sums that several
 // blocks share, and `parts` is how many do: any number from 1 up is correct. The CPU ignores all three.
-// Every function returns 0 on success.
+// A function with a `count` of layers or matrices takes lists of that length, in the host's memory, and serves them all
+// with the same few launches. Every function returns 0 on success.
 #pragma once
 
 #include <stdint.h>
@@ -14,11 +15,12 @@ extern "C" {
 
 enum { FLIP_BAD_ARGUMENT = -1 };  // any other status is CUDA's
 enum { FLIP_FLOAT32, FLIP_BFLOAT16 };
+enum { FLIP_LONGEST_LIST = 32 };
 
-// Contiguous and row-major. The matrices of one call have one type, and the CPU takes only FLIP_FLOAT32.
+// Rows start `stride` values apart. The matrices of one call have one type, and the CPU takes only FLIP_FLOAT32.
 typedef struct {
   void* data;
-  int64_t rows, width, type;
+  int64_t rows, width, stride, type;
 } FlipMatrix;
 
 typedef struct {
@@ -46,36 +48,47 @@ typedef struct {
 int flip_update(float* weights, float* gradient, float* first_moment, float* second_moment, int64_t count,
                 const FlipUpdate* update, void* stream);
 
-// Each example's squared gradient norm for a linear layer, from two Gram matrices.
-// `ceilings` is what that norm would be if no two rows cancelled.
-int flip_gram_norms(FlipMatrix inputs, FlipMatrix output_grads, const int64_t* offsets, int64_t examples,
-                    int64_t bias,      // 1 if the layer trains one, else 0
-                    double* partials,  // examples x parts x 2
-                    int64_t parts, double* squared_norms, double* ceilings, void* stream);
+// Adds to `target` each key's standard normal draw, times `noise_std` and the key's coefficient. Piece n of the target
+// gets the values that flip_update draws with the nonce n.
+int flip_add_draws(float* target, int64_t size, int64_t piece,
+                   const uint32_t* keys,  // count x 8, in the host's memory
+                   const double* coefficients, int64_t count, double noise_std, void* stream);
 
-// The same for an embedding table. Rows with `padding_id` count as zero.
+// The squared gradient norms of each linear layer's first `shorts` examples, from two Gram matrices, and 0 for the rest.
+// `ceilings` is what that norm would be if no two rows cancelled.
+int flip_gram_norms(const FlipMatrix* inputs, const FlipMatrix* output_grads,
+                    const int64_t* biases,  // 1 if the layer trains one, else 0
+                    const int64_t* shorts, int64_t count, const int64_t* offsets, int64_t examples,
+                    double* partials,  // count x examples x parts x 2
+                    int64_t parts,
+                    double* squared_norms,  // count x examples, as is `ceilings`
+                    double* ceilings, void* stream);
+
+// The same for one embedding table and every example. Rows with `padding_id` count as zero.
 int flip_embedding_norms(const int64_t* ids, FlipMatrix output_grads, const int64_t* offsets, int64_t examples,
                          int64_t padding_id,
                          double* partials,  // examples x parts x 2
                          int64_t parts, double* squared_norms, double* ceilings, void* stream);
 
-// Each example's gradient for a LayerNorm's weight, then its bias.
-int flip_layer_norm_grads(FlipMatrix inputs, const float* means, const float* inverse_deviations,
-                          FlipMatrix output_grads, const int64_t* offsets, int64_t examples,
-                          float* grads,  // examples x 2 width
+// Each example's gradient for LayerNorms of one width: a weight's, its bias's if it has one, the next weight's and so on.
+int flip_layer_norm_grads(const FlipMatrix* inputs, float* const* means, float* const* inverse_deviations,
+                          const FlipMatrix* output_grads, const int64_t* biases, int64_t count, const int64_t* offsets,
+                          int64_t examples,
+                          FlipMatrix grads,  // float32, a row for each example
                           void* stream);
 
 const char* flip_status_text(int status);
 
 // The rest is in the CUDA library only: on a CPU the twins are as fast, and may branch on values at no cost.
 
-// Adds to `totals` an upper bound on each example's squared norm for a linear layer. The first `known` examples come
-// with flip_gram_norms' results. For the others, and wherever those have cancelled, the gradient is formed on chip.
-int flip_add_linear_norms(double* totals, FlipMatrix inputs, FlipMatrix output_grads, const int64_t* offsets,
-                          int64_t examples, int64_t bias, const double* squared_norms, const double* ceilings,
-                          int64_t known, double cancellation_limit, double gram_rounding, double sum_rounding,
-                          double* partials,  // examples x parts x 2
-                          int64_t parts, void* stream);
+// Adds to `totals` an upper bound on each example's squared norm for all the linear layers, given flip_gram_norms'
+// results. For the examples that have none, and wherever they have cancelled, the gradient is formed on chip.
+int flip_add_linear_norms(double* totals, const FlipMatrix* inputs, const FlipMatrix* output_grads,
+                          const int64_t* biases, const int64_t* shorts, const double* gram_roundings, int64_t count,
+                          const int64_t* offsets, int64_t examples, const double* squared_norms, const double* ceilings,
+                          double cancellation_limit, double sum_rounding,
+                          double* partials,  // examples x the sum of `parts` x 2
+                          const int64_t* parts, void* stream);
 
 // Adds each row's squared norm to its entry of `totals`.
 int flip_add_squares(double* totals, FlipMatrix grads, void* stream);
@@ -84,11 +97,12 @@ int flip_add_squares(double* totals, FlipMatrix grads, void* stream);
 int flip_clip_factors(const double* squared_norms, int64_t examples, double clip_norm, double inflation,
                       float* factors, void* stream);
 
-// Multiplies each row by its example's factor, where a factor of 0 gives 0 even for NaN. The products go to `scaled`,
-// and their column sums are added to `sums`; either may be null. With no `scaled`, the rows whose factor is 0 are
-// cleared in the matrix itself. With no `owners`, each row has its own factor.
-int flip_weigh_rows(FlipMatrix matrix, const float* factors, const int64_t* owners, void* scaled, float* sums,
-                    float* partials,  // parts x width
+// Multiplies each row of each matrix by its example's factor, where a factor of 0 gives 0 even for NaN. The products go
+// to the matrix's `scaled`, which is contiguous, and their column sums are added to its `sums`; either may be null. With
+// no `scaled`, the rows whose factor is 0 are cleared in the matrix itself. With no `owners`, each row has its own factor.
+int flip_weigh_rows(const FlipMatrix* matrices, void* const* scaled, float* const* sums, int64_t count,
+                    const float* factors, const int64_t* owners,
+                    float* partials,  // parts x the widths of all `sums`
                     int64_t parts, void* stream);
 
 // Adds each row, times its example's factor, to its id's row of `table`. `order` lists the rows by ascending id.

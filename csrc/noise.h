@@ -104,4 +104,28 @@ FLIP_INLINE Pair box_muller(uint32_t radius_high, uint32_t radius_low, uint32_t 
   return {radius * direction.first, radius * direction.second};
 }
 
+// One of the draws of flip_add_draws.
+struct Draw {
+  uint32_t key[8];
+  float coefficient;
+
+  FLIP_INLINE FlipCipher cipher(int64_t piece) const {
+    FlipCipher cipher = {{}, {uint32_t(piece), uint32_t(piece >> 32), 0}};
+    for (int i = 0; i < 8; ++i) cipher.key[i] = key[i];
+    return cipher;
+  }
+};
+
+struct Draws {
+  Draw each[FLIP_LONGEST_LIST];
+  int count;
+
+  Draws(const uint32_t* keys, const double* coefficients, int count) : each(), count(count) {
+    for (int i = 0; i < count; ++i) {
+      memcpy(each[i].key, keys + 8 * i, sizeof each[i].key);
+      each[i].coefficient = float(coefficients[i]);
+    }
+  }
+};
+
 }  // namespace flip

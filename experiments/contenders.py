@@ -8,11 +8,13 @@ import numpy as np
 import torch
 from torch.nn.functional import cross_entropy
 
+from flip.engine.adaptation import adapt
 from flip.engine.examples import Examples
 from flip.engine.learner import BackpropLearner
-from flip.engine.recipe import Clipping, Precision
+from flip.engine.recipe import DEFAULT_LORA_RANK, Clipping, Precision, Recipe
 from flip.engine.settings import OptimizerSettings
 from flip.engine.trainer import Trainer
+from flip.kernels.interface import Kernels
 from flip.mechanism import MAX_STEPS, BaselinePlan, Plan, Poisson, PrivacyPlan
 
 LEARNING_RATE = 1e-5
@@ -26,7 +28,13 @@ Step = Callable[[int | None], None]
 
 
 def flip_step(
-    model: Any, batch: Examples, device: torch.device, precision: Precision, *, clipping: Clipping | None
+    model: Any,
+    batch: Examples,
+    device: torch.device,
+    precision: Precision,
+    *,
+    clipping: Clipping | None,
+    kernels: Kernels | None = None,
 ) -> Step:
     """The production trainer, with a sampling rate of 1 so that it draws the very batch that the peers get.
 
@@ -44,7 +52,7 @@ def flip_step(
             noise_multiplier=NOISE_MULTIPLIER,
         )
     adam = OptimizerSettings(name="adam", learning_rate=LEARNING_RATE, momentum=0.9, weight_decay=0)
-    learner = BackpropLearner(model, device, clipping=clipping or "global", precision=precision)
+    learner = BackpropLearner(model, device, kernels=kernels, clipping=clipping or "global", precision=precision)
     if clipping and precision == "bf16" and learner.precision_in_use(private=True) != "bf16":
         FELL_BACK.add(model.config.model_type)
         learner._may_clip_reduced = True  # to show what is lost; the table says that no run gets this speed
@@ -53,7 +61,8 @@ def flip_step(
 
 
 def stock_step(model: Any, batch: Examples, device: torch.device, precision: Precision) -> Step:
-    adam = torch.optim.Adam(model.to(device).train().parameters(), lr=LEARNING_RATE, fused=True)
+    trained = [tensor for tensor in model.to(device).train().parameters() if tensor.requires_grad]
+    adam = torch.optim.Adam(trained, lr=LEARNING_RATE, fused=True)
 
     def step(token_budget: int | None) -> None:
         for inputs, labels in padded_micro_batches(batch, token_budget, device):
@@ -67,6 +76,20 @@ def stock_step(model: Any, batch: Examples, device: torch.device, precision: Pre
         adam.zero_grad()
 
     return step
+
+
+def with_flips_adapters(model: Any) -> Any:
+    adapt(model, Recipe(train="lora"))
+    return model
+
+
+def with_pefts_adapters(model: Any) -> Any:
+    """On the layers of a BERT that flip adapts, and with the same head trained."""
+    from peft import LoraConfig, get_peft_model
+
+    layers, rank = r".*encoder.*\.(query|key|value|dense)", DEFAULT_LORA_RANK
+    config = LoraConfig(r=rank, lora_alpha=rank, target_modules=layers, modules_to_save=["pooler", "classifier"])
+    return get_peft_model(model, config)
 
 
 def opacus_step(

@@ -58,8 +58,8 @@ def kernels(request):
 
 
 @pytest.fixture(scope="session")
-def emulator(tmp_path_factory):
-    return Emulator(tmp_path_factory.mktemp("emulation"))
+def emulator():
+    return Emulator()
 
 
 @pytest.fixture(scope="session")

@@ -35,13 +35,13 @@ inline void add_tile(const float* const* left, const float* const* right, int64_
 // The lower triangle of a matrix times its transpose.
 class Gram {
  public:
-  void compute(const float* matrix, int64_t rows, int64_t width) {
+  void compute(const float* matrix, int64_t rows, int64_t width, int64_t row_stride) {
     stride_ = (rows + kTile - 1) / kTile * kTile;
     entries_.assign(stride_ * stride_, 0.f);
     starts_.resize(stride_);
     for (int64_t first = 0; first < width; first += kColumnsPerPass) {
       // The last row stands in for those that would complete the last tile.
-      for (int64_t s = 0; s < stride_; ++s) starts_[s] = matrix + std::min(s, rows - 1) * width + first;
+      for (int64_t s = 0; s < stride_; ++s) starts_[s] = matrix + std::min(s, rows - 1) * row_stride + first;
       const int64_t columns = std::min(kColumnsPerPass, width - first);
       for (int64_t s = 0; s < stride_; s += kTile)
         for (int64_t t = 0; t <= s; t += kTile)
@@ -57,10 +57,6 @@ class Gram {
   std::vector<const float*> starts_;
 };
 
-bool fits(FlipMatrix matrix, int64_t rows) { return matrix.type == FLIP_FLOAT32 && matrix.rows == rows; }
-
-const float* row_of(FlipMatrix matrix, int64_t row) { return static_cast<float*>(matrix.data) + row * matrix.width; }
-
 double squared_length(const float* values, int64_t count) {
   double total = 0;
 #pragma omp simd reduction(+ : total)
@@ -68,20 +64,16 @@ double squared_length(const float* values, int64_t count) {
   return total;
 }
 
-}  // namespace
-}  // namespace flip
-
-int flip_gram_norms(FlipMatrix inputs, FlipMatrix output_grads, const int64_t* offsets, int64_t examples, int64_t bias,
-                    double*, int64_t, double* squared_norms, double* ceilings, void*) {
-  if (!flip::fits(inputs, offsets[examples]) || !flip::fits(output_grads, inputs.rows)) return FLIP_BAD_ARGUMENT;
+void gram_norms(FlipMatrix inputs, FlipMatrix output_grads, const int64_t* offsets, int64_t examples, int64_t bias,
+                double* squared_norms, double* ceilings) {
 #pragma omp parallel
   {
-    flip::Gram input_gram, grad_gram;
+    Gram input_gram, grad_gram;
 #pragma omp for schedule(dynamic)
     for (int64_t example = examples - 1; example >= 0; --example) {  // longest first, to finish together
       const int64_t first = offsets[example], rows = offsets[example + 1] - first;
-      input_gram.compute(flip::row_of(inputs, first), rows, inputs.width);
-      grad_gram.compute(flip::row_of(output_grads, first), rows, output_grads.width);
+      input_gram.compute(row_of(inputs, first), rows, inputs.width, inputs.stride);
+      grad_gram.compute(row_of(output_grads, first), rows, output_grads.width, output_grads.stride);
       double total = 0, row_norms = 0;
       for (int64_t s = 0; s < rows; ++s) {
         const double own = (input_gram.at(s, s) + bias) * grad_gram.at(s, s);  // a bias's input is 1
@@ -94,6 +86,41 @@ int flip_gram_norms(FlipMatrix inputs, FlipMatrix output_grads, const int64_t* o
       squared_norms[example] = total;
       ceilings[example] = row_norms * row_norms;
     }
+  }
+}
+
+// `grads` is as wide as the layer's weight, with its bias if it has one.
+void layer_norm_grads(FlipMatrix inputs, const float* means, const float* inverse_deviations, FlipMatrix output_grads,
+                      const int64_t* offsets, FlipMatrix grads) {
+  const int64_t width = inputs.width;
+#pragma omp parallel for schedule(static, 1)
+  for (int64_t example = 0; example < grads.rows; ++example) {
+    float *weight_grad = row_of(grads, example), *bias_grad = weight_grad + width;
+    std::fill_n(weight_grad, grads.width, 0.f);
+    for (int64_t row = offsets[example]; row < offsets[example + 1]; ++row) {
+      const float mean = means[row], inverse_deviation = inverse_deviations[row];
+      const float *input = row_of(inputs, row), *grad = row_of(output_grads, row);
+#pragma omp simd
+      for (int64_t i = 0; i < width; ++i) weight_grad[i] += grad[i] * (input[i] - mean) * inverse_deviation;
+#pragma omp simd
+      for (int64_t i = 0; i < grads.width - width; ++i) bias_grad[i] += grad[i];
+    }
+  }
+}
+
+}  // namespace
+}  // namespace flip
+
+int flip_gram_norms(const FlipMatrix* inputs, const FlipMatrix* output_grads, const int64_t* biases,
+                    const int64_t* shorts, int64_t count, const int64_t* offsets, int64_t examples, double*, int64_t,
+                    double* squared_norms, double* ceilings, void*) {
+  for (double* results : {squared_norms, ceilings}) std::fill_n(results, count * examples, 0.);
+  for (int64_t i = 0; i < count; ++i) {
+    if (!flip::fits(inputs[i], offsets[examples]) || !flip::fits(output_grads[i], offsets[examples]) ||
+        shorts[i] > examples)
+      return FLIP_BAD_ARGUMENT;
+    flip::gram_norms(inputs[i], output_grads[i], offsets, shorts[i], biases[i], squared_norms + i * examples,
+                     ceilings + i * examples);
   }
   return 0;
 }
@@ -132,24 +159,16 @@ int flip_embedding_norms(const int64_t* ids, FlipMatrix output_grads, const int6
   return 0;
 }
 
-int flip_layer_norm_grads(FlipMatrix inputs, const float* means, const float* inverse_deviations,
-                          FlipMatrix output_grads, const int64_t* offsets, int64_t examples, float* grads, void*) {
-  if (!flip::fits(inputs, offsets[examples]) || !flip::fits(output_grads, inputs.rows)) return FLIP_BAD_ARGUMENT;
-  const int64_t width = inputs.width;
-#pragma omp parallel for schedule(static, 1)
-  for (int64_t example = 0; example < examples; ++example) {
-    float* weight_grad = grads + example * 2 * width;
-    float* bias_grad = weight_grad + width;
-    std::fill_n(weight_grad, 2 * width, 0.f);
-    for (int64_t row = offsets[example]; row < offsets[example + 1]; ++row) {
-      const float mean = means[row], inverse_deviation = inverse_deviations[row];
-      const float *input = flip::row_of(inputs, row), *grad = flip::row_of(output_grads, row);
-#pragma omp simd
-      for (int64_t i = 0; i < width; ++i) {
-        weight_grad[i] += grad[i] * (input[i] - mean) * inverse_deviation;
-        bias_grad[i] += grad[i];
-      }
-    }
+int flip_layer_norm_grads(const FlipMatrix* inputs, float* const* means, float* const* inverse_deviations,
+                          const FlipMatrix* output_grads, const int64_t* biases, int64_t count, const int64_t* offsets,
+                          int64_t examples, FlipMatrix grads, void*) {
+  if (!flip::fits(grads, examples)) return FLIP_BAD_ARGUMENT;
+  for (int64_t i = 0; i < count; ++i) {
+    if (!flip::fits(inputs[i], offsets[examples]) || !flip::fits(output_grads[i], offsets[examples]))
+      return FLIP_BAD_ARGUMENT;
+    grads.width = (1 + biases[i]) * inputs[i].width;
+    flip::layer_norm_grads(inputs[i], means[i], inverse_deviations[i], output_grads[i], offsets, grads);
+    grads.data = flip::row_of(grads, 0) + grads.width;
   }
   return 0;
 }

@@ -1,8 +1,10 @@
-// Vector types as wide as the instruction set that this file is compiled for.
+// What the CPU kernels share: vectors as wide as the instruction set that they are compiled for, and a matrix's rows.
 #pragma once
 
 #include <stdint.h>
 #include <string.h>
+
+#include "../flip.h"
 
 namespace flip {
 
@@ -30,5 +32,9 @@ inline float sum_lanes(Floats values) {
   for (int i = 1; i < kLanes / 4; ++i) parts[0] += parts[i];
   return (parts[0][0] + parts[0][2]) + (parts[0][1] + parts[0][3]);
 }
+
+inline bool fits(FlipMatrix matrix, int64_t rows) { return matrix.type == FLIP_FLOAT32 && matrix.rows == rows; }
+
+inline float* row_of(FlipMatrix matrix, int64_t row) { return static_cast<float*>(matrix.data) + row * matrix.stride; }
 
 }  // namespace flip

@@ -72,3 +72,27 @@ int flip_update(float* weights, float* gradient, float* first_moment, float* sec
   update_all(weights, gradient, first_moment, second_moment, count, *update);
   return 0;
 }
+
+int flip_add_draws(float* target, int64_t size, int64_t piece, const uint32_t* keys, const double* coefficients,
+                   int64_t count, double noise_std, void*) {
+  using namespace flip;
+  if (count > FLIP_LONGEST_LIST || piece < 1 || piece > kMostValues) return FLIP_BAD_ARGUMENT;
+  const Draws draws(keys, coefficients, count);
+  const float deviation = noise_std;
+  for (int64_t first = 0; first < size; first += piece) {
+    const int64_t length = std::min(piece, size - first);
+#pragma omp parallel for schedule(static)
+    for (int64_t begin = 0; begin < length; begin += kTileSize) {
+      alignas(64) float noise[kTileSize];
+      float* values = target + first + begin;
+      const int64_t filled = std::min<int64_t>(kTileSize, length - begin);
+      for (int number = 0; number < draws.count; ++number) {
+        draw_tile(draws.each[number].cipher(first / piece), begin / kTileSize, noise);
+        const float coefficient = draws.each[number].coefficient;
+#pragma omp simd
+        for (int64_t i = 0; i < filled; ++i) values[i] += coefficient * (deviation * noise[i]);
+      }
+    }
+  }
+  return 0;
+}

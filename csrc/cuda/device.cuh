@@ -8,6 +8,8 @@
 #include <mma.h>
 #endif
 
+#include <initializer_list>
+
 #include "../flip.h"
 
 namespace flip {
@@ -36,6 +38,41 @@ __host__ __device__ constexpr int64_t pieces(int64_t count, int64_t size) { retu
 __device__ __forceinline__ int lane() { return threadIdx.x % kLanes; }
 __device__ __forceinline__ int warp() { return threadIdx.x / kLanes; }
 
+// A block's place among those that share a job.
+struct Block {
+  int number, count;
+
+  static __device__ __forceinline__ Block of_grid() { return {int(blockIdx.x), int(gridDim.x)}; }
+};
+
+// Several layers' work for one launch. It travels as a parameter, so nothing has to be copied to the device first.
+template <typename Job>
+struct Jobs {
+  Job each[FLIP_LONGEST_LIST];
+  int64_t starts[FLIP_LONGEST_LIST + 1];  // each job's first block
+  int count;
+
+  void add(Job job, int64_t blocks) {
+    static_assert(sizeof(Jobs) <= 3900, "a kernel's parameters may take 4 KiB in all");
+    each[count] = job;
+    starts[count + 1] = starts[count] + blocks;
+    ++count;
+  }
+
+  int64_t blocks() const { return starts[count]; }
+
+  // The number of this block's job.
+  __device__ __forceinline__ int own() const {
+    int job = 0;
+    while (starts[job + 1] <= blockIdx.x) ++job;
+    return job;
+  }
+
+  __device__ __forceinline__ Block block(int job) const {
+    return {int(blockIdx.x - starts[job]), int(starts[job + 1] - starts[job])};
+  }
+};
+
 // Sixteen bytes of a row, which is the widest load there is.
 template <typename T>
 struct alignas(16) Pack {
@@ -63,13 +100,12 @@ struct alignas(16) Pack {
 
 template <typename T>
 struct Matrix {
-  using Element = T;
   T* data;
   int64_t rows;
-  int width;
+  int width, stride;
 
   __device__ __forceinline__ Matrix example(const int64_t* offsets, int64_t number) const {
-    return {data + offsets[number] * width, offsets[number + 1] - offsets[number], width};
+    return {data + offsets[number] * stride, offsets[number + 1] - offsets[number], width, stride};
   }
 
   __device__ __forceinline__ bool is_whole_pack(const T* start, int column) const {
@@ -80,7 +116,7 @@ struct Matrix {
   __device__ __forceinline__ Pack<T> load(int64_t row, int column, bool ones = false) const {
     Pack<T> pack = {};
     if (row >= rows || column > width) return pack;
-    const T* start = data + row * width + column;
+    const T* start = data + row * stride + column;
     if (is_whole_pack(start, column)) return *reinterpret_cast<const Pack<T>*>(start);
 #pragma unroll
     for (int i = 0; i < Pack<T>::kSize; ++i)
@@ -90,7 +126,7 @@ struct Matrix {
 
   __device__ __forceinline__ void store(int64_t row, int column, Pack<T> pack) const {
     if (column >= width) return;
-    T* start = data + row * width + column;
+    T* start = data + row * stride + column;
     if (is_whole_pack(start, column)) {
       *reinterpret_cast<Pack<T>*>(start) = pack;
       return;
@@ -103,15 +139,20 @@ struct Matrix {
 
 template <typename T>
 Matrix<T> typed(FlipMatrix matrix) {
-  return {static_cast<T*>(matrix.data), matrix.rows, int(matrix.width)};
+  return {static_cast<T*>(matrix.data), matrix.rows, int(matrix.width), int(matrix.stride)};
 }
 
-// Calls `work` with the matrices as Matrix<float> or Matrix<bfloat16>.
-template <typename Work, typename... Others>
-int with_types(Work work, FlipMatrix first, Others... others) {
-  if (((others.type != first.type || others.rows != first.rows) || ...)) return FLIP_BAD_ARGUMENT;
-  if (first.type == FLIP_FLOAT32) return work(typed<float>(first), typed<float>(others)...);
-  if (first.type == FLIP_BFLOAT16) return work(typed<bfloat16>(first), typed<bfloat16>(others)...);
+// Calls `work` with a zero of the type that the matrices of all the lists have. They must have the same rows too.
+template <typename Work>
+int with_type(Work work, int64_t count, std::initializer_list<const FlipMatrix*> lists) {
+  if (count < 1 || count > FLIP_LONGEST_LIST) return FLIP_BAD_ARGUMENT;
+  const FlipMatrix first = **lists.begin();
+  for (const FlipMatrix* list : lists) {
+    for (int i = 0; i < count; ++i)
+      if (list[i].type != first.type || list[i].rows != first.rows) return FLIP_BAD_ARGUMENT;
+  }
+  if (first.type == FLIP_FLOAT32) return work(0.f);
+  if (first.type == FLIP_BFLOAT16) return work(bfloat16(0.f));
   return FLIP_BAD_ARGUMENT;
 }
 
@@ -153,8 +194,8 @@ struct Share {
   int64_t example;
   int part, parts;
 
-  __device__ __forceinline__ explicit Share(int parts)
-      : example((gridDim.x - 1 - blockIdx.x) / parts), part(blockIdx.x % parts), parts(parts) {}
+  __device__ __forceinline__ Share(Block block, int parts)
+      : example((block.count - 1 - block.number) / parts), part(block.number % parts), parts(parts) {}
 
   // Called by the whole block, with each thread's own sums.
   __device__ __forceinline__ void report(Partial* partials, double norm, double ceiling) const {
@@ -173,16 +214,6 @@ __device__ __forceinline__ Partial sum_partials(const Partial* partials, int64_t
     sum.ceiling += partials[example * parts + part].ceiling;
   }
   return {warp_sum(sum.norm), warp_sum(sum.ceiling)};
-}
-
-template <bool kSquareCeiling>
-FLIP_KERNEL finish_norms(const Partial* partials, int64_t examples, int parts, double* norms, double* ceilings) {
-  const int64_t example = example_of_warp();
-  if (example >= examples) return;
-  const Partial sum = sum_partials(partials, example, parts);
-  if (lane() > 0) return;
-  norms[example] = sum.norm;
-  ceilings[example] = kSquareCeiling ? sum.ceiling * sum.ceiling : sum.ceiling;
 }
 
 }  // namespace flip

@@ -15,7 +15,7 @@ template <typename T>
 FLIP_KERNEL embedding_partials(const int64_t* all_ids, Matrix<T> all_grads, const int64_t* offsets, int64_t padding_id,
                                Partial* partials, int parts) {
   constexpr int kSize = Pack<T>::kSize;
-  const Share share(parts);
+  const Share share(Block::of_grid(), parts);
   const Matrix<T> grads = all_grads.example(offsets, share.example);
   const int64_t* ids = all_ids + offsets[share.example];
   double norm = 0, ceiling = 0;
@@ -49,6 +49,13 @@ FLIP_KERNEL embedding_partials(const int64_t* all_ids, Matrix<T> all_grads, cons
   share.report(partials, norm, ceiling);
 }
 
+FLIP_KERNEL finish_norms(const Partial* partials, int64_t examples, int parts, double* norms, double* ceilings) {
+  const int64_t example = example_of_warp();
+  if (example >= examples) return;
+  const Partial sum = sum_partials(partials, example, parts);
+  if (lane() == 0) norms[example] = sum.norm, ceilings[example] = sum.ceiling;
+}
+
 // The rows in order of id, cut into stretches of equal length, so that one very common id still keeps many blocks busy.
 // A thread takes one column of one stretch.
 struct Stretches {
@@ -70,7 +77,7 @@ struct Stretches {
 
 // Only the stretch where an id begins adds to its row of the table. The others leave their sums in `partials`.
 template <typename T>
-FLIP_KERNEL add_stretches(float* table, Stretches stretches, const int64_t* order, const T* grads, const float* factors,
+FLIP_KERNEL add_stretches(float* table, Stretches stretches, const int64_t* order, Matrix<T> grads, const float* factors,
                           const int64_t* owners, float* partials) {
   const int64_t stretch = stretches.own(), start = stretch * stretches.length;
   const int64_t end = start + stretches.length < stretches.rows ? start + stretches.length : stretches.rows;
@@ -79,7 +86,7 @@ FLIP_KERNEL add_stretches(float* table, Stretches stretches, const int64_t* orde
   float sum = 0;
   for (int64_t place = start; place < end; ++place) {
     const int64_t id = stretches.ids[place], row = order[place];
-    const float factor = factors[owners[row]], grad = float(grads[row * width + column]);
+    const float factor = factors[owners[row]], grad = float(grads.data[row * grads.stride + column]);
     if (factor != 0) sum = fmaf(factor, grad, sum);
     if (place + 1 < end && stretches.ids[place + 1] == id) continue;
     if (stretches.continues(stretch, id)) partials[stretch * width + column] = sum;
@@ -106,13 +113,13 @@ int flip_embedding_norms(const int64_t* ids, FlipMatrix output_grads, const int6
                          int64_t padding_id, double* scratch, int64_t parts, double* squared_norms, double* ceilings,
                          void* stream) {
   Partial* partials = reinterpret_cast<Partial*>(scratch);
-  const auto start = [&](auto grads) {
-    using T = typename decltype(grads)::Element;
-    return launch(embedding_partials<T>, examples * parts, stream, ids, grads, offsets, padding_id, partials, parts);
+  const auto start = [&](auto zero) {
+    using T = decltype(zero);
+    return launch(embedding_partials<T>, examples * parts, stream, ids, typed<T>(output_grads), offsets, padding_id,
+                  partials, parts);
   };
-  if (const int status = with_types(start, output_grads)) return status;
-  return launch(finish_norms<false>, pieces(examples, kWarps), stream, partials, examples, parts, squared_norms,
-                ceilings);
+  if (const int status = with_type(start, 1, {&output_grads})) return status;
+  return launch(finish_norms, pieces(examples, kWarps), stream, partials, examples, parts, squared_norms, ceilings);
 }
 
 int flip_add_embedding_grads(float* table, const int64_t* sorted_ids, const int64_t* order, FlipMatrix output_grads,
@@ -122,10 +129,11 @@ int flip_add_embedding_grads(float* table, const int64_t* sorted_ids, const int6
   if (rows == 0) return 0;
   const Stretches stretches = {sorted_ids, rows, pieces(rows, parts), padding_id, int(output_grads.width)};
   const int64_t blocks = pieces(rows, stretches.length) * pieces(stretches.width, kThreads);
-  const auto start = [&](auto grads) {
-    using T = typename decltype(grads)::Element;
-    return launch(add_stretches<T>, blocks, stream, table, stretches, order, grads.data, factors, owners, partials);
+  const auto start = [&](auto zero) {
+    using T = decltype(zero);
+    return launch(add_stretches<T>, blocks, stream, table, stretches, order, typed<T>(output_grads), factors, owners,
+                  partials);
   };
-  if (const int status = with_types(start, output_grads)) return status;
+  if (const int status = with_type(start, 1, {&output_grads})) return status;
   return launch(add_continuations, blocks, stream, table, stretches, partials);
 }

@@ -14,8 +14,8 @@ struct Strip {
 
   static int64_t blocks(int64_t groups, int width) { return groups * pieces(width, kWidth); }
 
-  __device__ __forceinline__ explicit Strip(int width)
-      : group(blockIdx.x / pieces(width, kWidth)), first(blockIdx.x % pieces(width, kWidth) * kWidth), width(width) {}
+  __device__ __forceinline__ Strip(int block, int width)
+      : group(block / pieces(width, kWidth)), first(block % pieces(width, kWidth) * kWidth), width(width) {}
 
   __device__ __forceinline__ int column() const { return first + lane() * kSize; }
 
@@ -32,10 +32,20 @@ struct Strip {
 };
 
 template <typename T>
-FLIP_KERNEL layer_norm_grads(Matrix<T> inputs, const float* means, const float* inverse_deviations,
-                             Matrix<T> output_grads, const int64_t* offsets, float* grads) {
+struct LayerNorm {
+  Matrix<T> inputs, output_grads;
+  const float *means, *inverse_deviations;
+  float* grads;  // the first example's
+  bool bias;
+};
+
+template <typename T>
+FLIP_KERNEL layer_norm_grads(const __grid_constant__ Jobs<LayerNorm<T>> layers, const int64_t* offsets,
+                             int64_t grads_stride) {
   constexpr int kSize = Pack<T>::kSize;
-  const Strip<T> strip(inputs.width);
+  const int number = layers.own();
+  const auto [inputs, output_grads, means, inverse_deviations, grads, bias] = layers.each[number];
+  const Strip<T> strip(layers.block(number).number, inputs.width);
   const int64_t example = strip.group;
   float weight_grad[kSize] = {}, bias_grad[kSize] = {};
   for (int64_t row = offsets[example] + warp(); row < offsets[example + 1]; row += kWarps) {
@@ -47,8 +57,8 @@ FLIP_KERNEL layer_norm_grads(Matrix<T> inputs, const float* means, const float* 
       bias_grad[i] += grad.get(i);
     }
   }
-  strip.write_sums(weight_grad, grads + 2 * example * inputs.width);
-  strip.write_sums(bias_grad, grads + (2 * example + 1) * inputs.width);
+  strip.write_sums(weight_grad, grads + example * grads_stride);
+  if (bias) strip.write_sums(bias_grad, grads + example * grads_stride + inputs.width);
 }
 
 FLIP_KERNEL add_squares(double* totals, Matrix<float> grads) {
@@ -68,10 +78,19 @@ FLIP_KERNEL clip_factors(const double* squared_norms, int64_t examples, double c
 }
 
 template <typename T>
-FLIP_KERNEL weigh_rows(Matrix<T> matrix, const float* factors, const int64_t* owners, Matrix<T> scaled, float* partials,
+struct Weighing {
+  Matrix<T> matrix, scaled;
+  float* partials;
+};
+
+// Two jobs may share a matrix. One may then clear rows that the other loads, but it makes no use of those.
+template <typename T>
+FLIP_KERNEL weigh_rows(const __grid_constant__ Jobs<Weighing<T>> jobs, const float* factors, const int64_t* owners,
                        int parts) {
   constexpr int kSize = Pack<T>::kSize;
-  const Strip<T> strip(matrix.width);
+  const int number = jobs.own();
+  const auto [matrix, scaled, partials] = jobs.each[number];
+  const Strip<T> strip(jobs.block(number).number, matrix.width);
   float sums[kSize] = {};
   for (int64_t row = strip.group * kWarps + warp(); row < matrix.rows; row += parts * kWarps) {
     const Pack<T> pack = scaled.data || partials ? matrix.load(row, strip.column()) : Pack<T>{};
@@ -90,8 +109,15 @@ FLIP_KERNEL weigh_rows(Matrix<T> matrix, const float* factors, const int64_t* ow
   if (partials) strip.write_sums(sums, partials + strip.group * matrix.width);
 }
 
-FLIP_KERNEL add_column_sums(float* sums, const float* partials, int64_t parts, int width) {
-  const int column = blockIdx.x * kLanes + lane();
+struct ColumnSums {
+  float* sums;
+  const float* partials;
+  int width;
+};
+
+FLIP_KERNEL add_column_sums(const __grid_constant__ Jobs<ColumnSums> jobs, int64_t parts) {
+  const int number = jobs.own(), column = jobs.block(number).number * kLanes + lane();
+  const auto [sums, partials, width] = jobs.each[number];
   float sum = 0;
 #pragma unroll 8
   for (int64_t part = warp(); part < parts; part += kWarps) sum += column < width ? partials[part * width + column] : 0;
@@ -103,15 +129,21 @@ FLIP_KERNEL add_column_sums(float* sums, const float* partials, int64_t parts, i
 
 using namespace flip;
 
-int flip_layer_norm_grads(FlipMatrix inputs, const float* means, const float* inverse_deviations,
-                          FlipMatrix output_grads, const int64_t* offsets, int64_t examples, float* grads,
-                          void* stream) {
-  const auto start = [&](auto inputs, auto output_grads) {
-    using T = typename decltype(inputs)::Element;
-    return launch(layer_norm_grads<T>, Strip<T>::blocks(examples, inputs.width), stream, inputs, means,
-                  inverse_deviations, output_grads, offsets, grads);
+int flip_layer_norm_grads(const FlipMatrix* inputs, float* const* means, float* const* inverse_deviations,
+                          const FlipMatrix* output_grads, const int64_t* biases, int64_t count, const int64_t* offsets,
+                          int64_t examples, FlipMatrix grads, void* stream) {
+  const auto start = [&](auto zero) {
+    using T = decltype(zero);
+    Jobs<LayerNorm<T>> layers = {};
+    float* own = static_cast<float*>(grads.data);
+    for (int i = 0; i < count; ++i) {
+      layers.add({typed<T>(inputs[i]), typed<T>(output_grads[i]), means[i], inverse_deviations[i], own, biases[i] != 0},
+                 Strip<T>::blocks(examples, inputs[i].width));
+      own += (1 + biases[i]) * inputs[i].width;
+    }
+    return launch(layer_norm_grads<T>, layers.blocks(), stream, layers, offsets, grads.stride);
   };
-  return with_types(start, inputs, output_grads);
+  return with_type(start, count, {inputs, output_grads});
 }
 
 int flip_add_squares(double* totals, FlipMatrix grads, void* stream) {
@@ -125,15 +157,22 @@ int flip_clip_factors(const double* squared_norms, int64_t examples, double clip
                 factors);
 }
 
-int flip_weigh_rows(FlipMatrix matrix, const float* factors, const int64_t* owners, void* scaled, float* sums,
-                    float* partials, int64_t parts, void* stream) {
-  const auto start = [&](auto matrix) {
-    using T = typename decltype(matrix)::Element;
-    const Matrix<T> products = {static_cast<T*>(scaled), matrix.rows, matrix.width};
-    return launch(weigh_rows<T>, Strip<T>::blocks(parts, matrix.width), stream, matrix, factors, owners, products,
-                  sums ? partials : nullptr, parts);
+int flip_weigh_rows(const FlipMatrix* matrices, void* const* scaled, float* const* sums, int64_t count,
+                    const float* factors, const int64_t* owners, float* partials, int64_t parts, void* stream) {
+  const auto start = [&](auto zero) {
+    using T = decltype(zero);
+    Jobs<Weighing<T>> jobs = {};
+    Jobs<ColumnSums> columns = {};
+    for (int i = 0; i < count; ++i) {
+      const Matrix<T> matrix = typed<T>(matrices[i]);
+      const Matrix<T> products = {static_cast<T*>(scaled[i]), matrix.rows, matrix.width, matrix.width};
+      jobs.add({matrix, products, sums[i] ? partials : nullptr}, Strip<T>::blocks(parts, matrix.width));
+      if (!sums[i]) continue;
+      columns.add({sums[i], partials, matrix.width}, pieces(matrix.width, kLanes));
+      partials += parts * matrix.width;
+    }
+    if (const int status = launch(weigh_rows<T>, jobs.blocks(), stream, jobs, factors, owners, parts)) return status;
+    return launch(add_column_sums, columns.blocks(), stream, columns, parts);
   };
-  const int status = with_types(start, matrix);
-  if (status || !sums) return status;
-  return launch(add_column_sums, pieces(matrix.width, kLanes), stream, sums, partials, parts, matrix.width);
+  return with_type(start, count, {matrices});
 }

@@ -1,14 +1,15 @@
 """Self-attention over packed rows. No example sees another."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from flip.engine.packing import Rows
+from flip.engine.packing import Buckets, Rows
 
 
 def attend(projected: Tensor, rows: Rows, heads: int, masks: list[Tensor | None] | None = None) -> Tensor:
@@ -16,11 +17,12 @@ def attend(projected: Tensor, rows: Rows, heads: int, masks: list[Tensor | None]
 
     `masks` take the place of the buckets' own. One that is not boolean is added to the scores, and may be trained.
     """
-    outputs = [
-        _attend_group(*group.unflatten(2, (3, heads, -1)).unbind(2), attn_mask=mask)
-        for group, mask in zip(rows.buckets.split(projected), masks or rows.buckets.masks, strict=True)
-    ]
-    return rows.buckets.join(outputs).flatten(1)
+    dtype = projected.dtype
+    if masks:
+        masks = [mask.to(dtype) if mask is not None and mask.is_floating_point() else mask for mask in masks]
+    masks = masks or rows.buckets.additive_masks(dtype)
+    outputs: Tensor = _SelfAttention.apply(rows.buckets, heads, projected, *masks)
+    return outputs
 
 
 def attend_causally(queries: Tensor, keys: Tensor, values: Tensor, rows: Rows, scale: float | None) -> Tensor:
@@ -36,9 +38,11 @@ def attend_once(queries: Tensor, projected: Tensor, rows: Rows, heads: int) -> T
     if not rows.on_gpu and queries.dtype != torch.bfloat16:
         return _attend_once_by_rows(queries, projected, rows, heads)
     buckets = rows.buckets
-    groups = zip(
-        queries.unflatten(1, (1, heads, -1)).split(buckets.counts), buckets.split(projected), buckets.masks, strict=True
+    own_queries, masks = (
+        queries.unflatten(1, (1, heads, -1)).split(buckets.counts),
+        buckets.additive_masks(queries.dtype),
     )
+    groups = zip(own_queries, buckets.split(projected), masks, strict=True)
     outputs = [
         _attend_group(query, *group.unflatten(2, (2, heads, -1)).unbind(2), attn_mask=mask)
         for query, group, mask in groups
@@ -60,17 +64,13 @@ def _attend_once_by_rows(queries: Tensor, projected: Tensor, rows: Rows, heads: 
 def _attend_group(*queries_keys_values: Tensor, **options: Any) -> Tensor:
     """Each of them, and the result, is examples x length x heads x width."""
     parts = [part.transpose(1, 2) for part in queries_keys_values]
-    if (mask := options.get("attn_mask")) is not None and mask.is_floating_point():
-        options["attn_mask"] = mask.to(parts[0].dtype)
-        if mask.requires_grad:
-            parts.append(options.pop("attn_mask"))
     function = partial(scaled_dot_product_attention, **options)
     outputs: Tensor = _InFixedOrder.apply(function, *parts) if parts[0].dtype == torch.bfloat16 else function(*parts)
     return outputs.transpose(1, 2)
 
 
 class _InFixedOrder(torch.autograd.Function):
-    """Left to itself, a GPU splits attention's backward sums by the number of examples, and so rounds them by it."""
+    """A function whose backward pass goes through `_gradients`."""
 
     @staticmethod
     def forward(ctx: Any, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
@@ -83,9 +83,59 @@ class _InFixedOrder(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, output_grads: Tensor) -> tuple[Tensor | None, ...]:
         (outputs, leaves), ctx.graph = ctx.graph, None
-        previous = torch.get_deterministic_debug_mode()
-        torch.set_deterministic_debug_mode("error")
-        try:
-            return None, *torch.autograd.grad(outputs, leaves, output_grads)
-        finally:
-            torch.set_deterministic_debug_mode(previous)
+        return None, *_gradients([outputs], leaves, [output_grads])
+
+
+class _SelfAttention(torch.autograd.Function):
+    """All the buckets as one step of the backward pass.
+
+    Autograd would take a dozen steps to cut out each bucket's queries, keys and values, and copy their gradients twice.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, buckets: Buckets, heads: int, projected: Tensor, *masks: Tensor | None) -> Tensor:
+        parts = _by_head(buckets.pad(projected.detach().contiguous()), buckets, heads, 3)
+        own_masks = [
+            mask.detach().requires_grad_() if mask is not None and mask.requires_grad else mask for mask in masks
+        ]
+        with torch.set_grad_enabled(is_trained := any(ctx.needs_input_grad)):
+            for part in parts:
+                part.requires_grad_(is_trained)
+            outputs = list(map(scaled_dot_product_attention, parts[::3], parts[1::3], parts[2::3], own_masks))
+        ctx.graph = buckets, heads, parts, own_masks, outputs
+        return buckets.join([each.detach().transpose(1, 2) for each in outputs]).flatten(1)
+
+    @staticmethod
+    def backward(ctx: Any, output_grads: Tensor) -> tuple[Tensor | None, ...]:
+        (buckets, heads, parts, masks, outputs), ctx.graph = ctx.graph, None
+        padded, trained = buckets.pad(output_grads.contiguous()), ctx.needs_input_grad[3:]
+        grads = _gradients(outputs, [*parts, *compress(masks, trained)], _by_head(padded, buckets, heads, 1))
+        input_grads = padded.new_empty(padded.shape[0], 3 * padded.shape[1])
+        torch._foreach_copy_(_by_head(input_grads, buckets, heads, 3), grads[: len(parts)])
+        mask_grads = iter(grads[len(parts) :])
+        return None, None, buckets.unpad(input_grads), *(next(mask_grads) if each else None for each in trained)
+
+
+def _by_head(padded: Tensor, buckets: Buckets, heads: int, parts: int) -> list[Tensor]:
+    """Views of shape examples x heads x length x width: for each bucket, one of each part that a row holds."""
+    row, start, views = padded.shape[1], int(padded.storage_offset()), []
+    width = row // (parts * heads)
+    for count, length in buckets.runs:
+        shape, strides = (count, heads, length, width), (length * row, width, row, 1)
+        views += [padded.as_strided(shape, strides, start + part * heads * width) for part in range(parts)]
+        start += count * length * row
+    return views
+
+
+def _gradients(
+    outputs: Sequence[Tensor], leaves: Sequence[Tensor], output_grads: Sequence[Tensor]
+) -> tuple[Tensor, ...]:
+    """Left to itself, a GPU splits attention's backward sums by the number of examples, and so rounds them by it."""
+    if outputs[0].dtype != torch.bfloat16:
+        return torch.autograd.grad(outputs, leaves, output_grads)
+    previous = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode("error")
+    try:
+        return torch.autograd.grad(outputs, leaves, output_grads)
+    finally:
+        torch.set_deterministic_debug_mode(previous)

@@ -2,7 +2,8 @@
 
 import gc
 import logging
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import cache, cached_property, partial
 from typing import Any, Protocol
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional
 
 from flip.engine.allocator import keep_freed_memory
 from flip.engine.backbone import backbone_of
@@ -20,6 +22,7 @@ from flip.engine.features import with_cached_features
 from flip.engine.neighbours import made_up_examples, norms_ignore_neighbours
 from flip.engine.packing import PackedBatch, Rows, micro_batches
 from flip.engine.parameters import FlatParameters
+from flip.engine.products import piece_for
 from flip.engine.recipe import Clipping, Precision
 from flip.engine.rules import Linear
 from flip.engine.tape import Collector, FrugalTape, Tape
@@ -81,6 +84,7 @@ class BackpropLearner:
         self._reduced_dtype = torch.bfloat16 if precision == "bf16" and not self.encoder.trains_head_only else None
         self.kernels = kernels or load_kernels(device, self._reduced_dtype or self.parameters.values.dtype)
         self.token_budget = token_budget or (GPU_TOKEN_BUDGET if device.type == "cuda" else DEFAULT_TOKEN_BUDGET)
+        self._piece = piece_for(self.token_budget)  # it stays when the budget halves, which the draw has a say in
         self._clipping = clipping
         self._config = model.config
         self._may_clip_reduced: bool | None = None
@@ -135,7 +139,7 @@ class BackpropLearner:
         def find(packed: PackedBatch) -> None:
             whole = ClippedSum(packed.rows, self.kernels, clip_norm=1.0, dtype=self.parameters.values.dtype)
             self._backpropagate(packed, whole)
-            found.append(whole.squared_norms)
+            found.append(whole.squared_norms())
 
         self._add_micro_batches(examples, find)
         return torch.cat(found)[-len(examples) :]  # any before them are from a try that ran out of memory
@@ -182,13 +186,20 @@ class BackpropLearner:
             whole.accumulate()
 
     def _backpropagate(self, packed: PackedBatch, collector: Collector) -> None:
-        dtype = self._reduced_dtype if isinstance(collector, PlainSum) or self._may_clip_reduced else None
-        tape = FrugalTape if isinstance(collector, PerLayerSum) else Tape
+        if isinstance(collector, PlainSum):
+            tape = Tape(collector, self._reduced_dtype)
+        else:
+            kind = FrugalTape if isinstance(collector, PerLayerSum) else Tape
+            tape = kind(collector, self._reduced_dtype, self._piece) if self._may_clip_reduced else kind(collector)
         with torch.enable_grad():
-            self._summed_loss(packed, tape(collector, dtype)).backward()
+            self._summed_loss(packed, tape).backward()
 
     def _summed_loss(self, packed: PackedBatch, tape: Tape) -> Tensor:
-        return self.objective.summed_loss(widened(self.encoder(packed, tape)), packed)
+        logits = self.encoder(packed, tape)
+        if self.encoder.predicts_tokens and logits.dtype == torch.bfloat16 and (missing := -logits.shape[1] % 64):
+            # A GPU sums a long row's softmax in an order that follows the row's address, and so the rows before it.
+            logits = functional.pad(logits, (0, missing), value=-math.inf)
+        return self.objective.summed_loss(widened(logits), packed)
 
     @cached_property
     def trained_layers(self) -> int:
@@ -239,6 +250,11 @@ class _Counting(Tape):
         if layer.tied and layer.weight.trained:
             self.layers -= 1  # it is clipped together with its embedding
         return super().linear(layer, inputs, rows)
+
+    def adapters(self, downs: Sequence[Linear], ups: Sequence[Linear], inputs: Tensor, rows: Rows) -> Tensor:
+        """One by one, as each factor is clipped by itself."""
+        pairs = zip(downs, ups, strict=True)
+        return torch.cat([self.linear(up, self.linear(down, inputs, rows), rows) for down, up in pairs], dim=1)
 
     def watch(self, outputs: Tensor, rows: Rows, report: Callable[..., None], *kept: Tensor) -> Tensor:
         self.layers += 1

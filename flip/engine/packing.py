@@ -11,7 +11,8 @@ from torch import Tensor
 
 from flip.engine.examples import Examples, Indices, offsets_of
 
-SHORTEST_BUCKET = 16
+# Attention takes a call for each bucket, and torch's kernel works in tiles of 64, so there is none between these two.
+SHORTEST_BUCKET, SECOND_BUCKET = 16, 64
 
 
 def micro_batches(examples: Examples, token_budget: int) -> Iterator[Indices]:
@@ -45,6 +46,11 @@ class Rows:
 
     def __len__(self) -> int:
         return len(self.lengths)
+
+    @cached_property
+    def length_list(self) -> list[int]:
+        """Quicker to search than the array."""
+        return list(self.lengths.tolist())
 
     @cached_property
     def offsets(self) -> Tensor:
@@ -92,9 +98,10 @@ class Buckets:
     def __init__(self, rows: Rows) -> None:
         self._rows = self._padded = rows
         self._places: Tensor | None = None  # of each row, among the padded ones
+        self._additive_masks: dict[torch.dtype, list[Tensor | None]] = {}
         if rows.on_gpu:
-            lengths = np.maximum(2 ** np.ceil(np.log2(rows.lengths)).astype(np.int64), SHORTEST_BUCKET)
-            self._padded = Rows(lengths, rows.device)
+            powers = 2 ** np.ceil(np.log2(rows.lengths.clip(min=SECOND_BUCKET))).astype(np.int64)
+            self._padded = Rows(np.where(rows.lengths > SHORTEST_BUCKET, powers, SHORTEST_BUCKET), rows.device)
         if (shifts := (self._padded.starts - rows.starts))[-1]:
             self._places = upload(np.arange(rows.starts[-1]) + np.repeat(shifts[:-1], rows.lengths), rows.device)
 
@@ -107,16 +114,23 @@ class Buckets:
     def counts(self) -> list[int]:
         return [count for count, _ in self._padded.runs]
 
+    def pad(self, matrix: Tensor) -> Tensor:
+        """With rows of zeros after each example's own."""
+        if self._places is None:
+            return matrix
+        return matrix.new_zeros(self._padded.starts[-1], *matrix.shape[1:]).index_copy_(0, self._places, matrix)
+
+    def unpad(self, matrix: Tensor) -> Tensor:
+        return matrix if self._places is None else matrix.index_select(0, self._places)
+
     def split(self, matrix: Tensor) -> list[Tensor]:
         """Examples x length x the rest of the shape, for each group. Padding is zeros."""
-        if self._places is not None:
-            matrix = matrix.new_zeros(self._padded.starts[-1], *matrix.shape[1:]).index_copy_(0, self._places, matrix)
-        return self._padded.split_runs(matrix)
+        return self._padded.split_runs(self.pad(matrix))
 
     def join(self, groups: list[Tensor]) -> Tensor:
         """Undoes `split`."""
-        matrix = torch.cat([group.flatten(0, 1) for group in groups]) if len(groups) > 1 else groups[0].flatten(0, 1)
-        return matrix if self._places is None else matrix.index_select(0, self._places)
+        matrices = [group.flatten(0, 1) for group in groups]
+        return self.unpad(torch.cat(matrices) if len(matrices) > 1 else matrices[0])
 
     @cached_property
     def masks(self) -> list[Tensor | None]:
@@ -125,6 +139,12 @@ class Buckets:
             return [None] * len(self._rows.runs)
         real = torch.ones(self._rows.starts[-1], dtype=torch.bool, device=self._rows.device)
         return [group[:, None, None] for group in self.split(real)]
+
+    def additive_masks(self, dtype: torch.dtype) -> list[Tensor | None]:
+        """`masks` as attention adds them to its scores. Left to itself, it would convert them in every layer."""
+        if dtype not in self._additive_masks:
+            self._additive_masks[dtype] = [None if mask is None else mask.to(dtype).log() for mask in self.masks]
+        return self._additive_masks[dtype]
 
 
 class PackedBatch:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from flip.engine.packing import Rows
@@ -16,18 +15,13 @@ class Projection:
 
     def __init__(self, flat: FlatParameters, *modules: Any) -> None:
         self._layer = linear_layer(flat, *modules)
-        self._adapters = [
-            (Linear(flat.slot(module.lora_A.weight), None), Linear(flat.slot(module.lora_B.weight), None))
-            for module in modules
-            if hasattr(module, "lora_A")
-        ]
+        adapted = [module for module in modules if hasattr(module, "lora_A")]
+        self._downs = [Linear(flat.slot(module.lora_A.weight), None) for module in adapted]
+        self._ups = [Linear(flat.slot(module.lora_B.weight), None) for module in adapted]
 
     def __call__(self, inputs: Tensor, rows: Rows, tape: Tape) -> Tensor:
         outputs = tape.linear(self._layer, inputs, rows)
-        if not self._adapters:
-            return outputs
-        changes = [tape.linear(up, tape.linear(down, inputs, rows), rows) for down, up in self._adapters]
-        return outputs + (torch.cat(changes, dim=1) if len(changes) > 1 else changes[0])
+        return outputs + tape.adapters(self._downs, self._ups, inputs, rows) if self._downs else outputs
 
 
 def linear_layer(flat: FlatParameters, *modules: nn.Linear) -> Linear:

@@ -4,17 +4,18 @@ A rule starts from what one backward pass gives: a layer's inputs and the gradie
 token. It knows nothing of the architecture around the layer.
 """
 
+from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from flip.engine.packing import Rows
 from flip.engine.parameters import Slot
-from flip.kernels.interface import Kernels, Margins
+from flip.kernels.interface import Kernels, LayerNormRows, LinearRows, Margins, Weighing
 from flip.kernels.twin import widened
 
 # A norm that is too low would break the sensitivity bound. Where rows cancel, the Gram form's squared norm was
@@ -31,13 +32,13 @@ CANCELLATION_LIMIT = 1e-3
 
 
 class ExampleGradients(Protocol):
-    """One layer's gradient for each example of a micro-batch, in whichever form is cheapest."""
+    """The gradient of one layer, or of a few, for each example of a micro-batch, in whichever form is cheapest."""
 
     def add_squared_norms(self, totals: Tensor) -> None:
         """Add each example's squared norm to its entry of `totals`."""
 
     def accumulate(self, factors: Tensor) -> None:
-        """Add the gradients, each times its example's factor, to the layer's running sum."""
+        """Add the gradients, each times its example's factor, to the running sum."""
 
 
 @dataclass(frozen=True)
@@ -76,12 +77,25 @@ class Embedding:
     tied: bool = False  # its table is also the output layer's weight
 
 
+class LinearUse(NamedTuple):
+    """What a backward pass gave for a linear layer."""
+
+    layer: Linear
+    inputs: Tensor
+    output_grads: Tensor
+
+
+class LayerNormUse(NamedTuple):
+    layer: LayerNorm
+    rows: LayerNormRows
+
+
 @dataclass(frozen=True)
 class FormedGradients:
     """Gradients written out, for examples `first` onwards: used only where they are no larger than the rows."""
 
-    total: Tensor
-    grads: Tensor  # examples x the shape of `total`
+    sums: Sequence[Tensor]
+    grads: Tensor  # an example's values are those of the sums, end to end
     kernels: Kernels
     first: int = 0
 
@@ -89,7 +103,9 @@ class FormedGradients:
         self.kernels.add_squares(totals[self._examples], self.grads)
 
     def accumulate(self, factors: Tensor) -> None:
-        self.kernels.weigh_rows(self.grads.flatten(1), factors[self._examples], None, self.total.view(-1), False)
+        parts = self.grads.flatten(1).split_with_sizes([each.numel() for each in self.sums], dim=1)
+        weighings = [Weighing(part, each.flatten(), False) for part, each in zip(parts, self.sums, strict=True)]
+        self.kernels.weigh_rows(weighings, factors[self._examples], None)
 
     @property
     def _examples(self) -> slice:
@@ -98,35 +114,35 @@ class FormedGradients:
 
 @dataclass(frozen=True)
 class FactoredGradients:
-    """A linear layer's gradients for the first `count` examples, kept as their factors and never written out.
+    """Linear layers' gradients for the first `count` examples, kept as their factors and never written out.
 
     With inputs A and output gradients G, |G^T A|^2 + |G^T 1|^2 is the sum of (A A^T + 1) * (G G^T).
     """
 
-    layer: Linear
-    inputs: Tensor
-    output_grads: Tensor
+    uses: Sequence[LinearUse]
     rows: Rows
     count: int
     kernels: Kernels
 
     def add_squared_norms(self, totals: Tensor) -> None:
-        inputs, grads, offsets, bias = self.inputs, self.output_grads, self.rows.offsets, self.layer.bias is not None
-        gram = None
-        if short := count_short(self.layer, self.rows):
-            split = self.rows.starts[short]
-            gram = self.kernels.gram_norms(inputs[:split], grads[:split], offsets[: short + 1], bias)
-        margins = linear_margins(inputs.shape[1] + grads.shape[1], inputs.dtype, on_gpu=self.rows.on_gpu)
-        self.kernels.add_linear_norms(
-            totals[: self.count], inputs, grads, offsets[: self.count + 1], bias, gram, margins
-        )
+        rows, dtype, layers = self.rows, self.uses[0].inputs.dtype, []
+        for layer, inputs, grads in self.uses:
+            widths = inputs.shape[1], grads.shape[1]
+            rounding = gram_rounding(sum(widths), dtype, rows.on_gpu)
+            layers.append(LinearRows(inputs, grads, layer.bias is not None, count_short(*widths, rows), rounding))
+        offsets, margins = rows.offsets[: self.count + 1], Margins(CANCELLATION_LIMIT, sum_margin(dtype))
+        gram = self.kernels.gram_norms(layers, offsets)
+        self.kernels.add_linear_norms(totals[: self.count], layers, offsets, gram, margins)
 
     def accumulate(self, factors: Tensor) -> None:
-        owners, bias_grad = self.rows.owners[: len(self.inputs)], self.layer.bias.grad if self.layer.bias else None
-        scale_inputs = self.inputs.shape[1] < self.output_grads.shape[1]  # whichever is narrower
-        inputs = self.kernels.weigh_rows(self.inputs, factors, owners, None, scale_inputs)
-        grads = self.kernels.weigh_rows(self.output_grads, factors, owners, bias_grad, not scale_inputs)
-        self.kernels.add_product(self.layer.weight.grad, grads, inputs)
+        weighings = []
+        for layer, inputs, grads in self.uses:
+            scale_inputs = inputs.shape[1] < grads.shape[1]  # whichever is narrower
+            bias_grad = layer.bias.grad if layer.bias else None
+            weighings += [Weighing(inputs, None, scale_inputs), Weighing(grads, bias_grad, not scale_inputs)]
+        weighed = self.kernels.weigh_rows(weighings, factors, self.rows.owners[: self.rows.starts[self.count]])
+        for use, inputs, grads in zip(self.uses, weighed[::2], weighed[1::2], strict=True):
+            self.kernels.add_product(use.layer.weight.grad, grads, inputs)
 
 
 @dataclass(frozen=True)
@@ -161,56 +177,60 @@ def sum_margin(dtype: torch.dtype) -> float:
     return BFLOAT16_SUM_MARGIN if dtype == torch.bfloat16 else SUM_ROUNDING * rounding_unit(dtype)
 
 
-def linear_margins(columns: int, dtype: torch.dtype, *, on_gpu: bool) -> Margins:
+@cache
+def gram_rounding(columns: int, dtype: torch.dtype, on_gpu: bool) -> float:
     """A Gram entry is summed in pieces, of 32 columns or more on a GPU and 512 on a CPU. Each can lose half a unit."""
     units = GRAM_ROUNDING + columns // (64 if on_gpu else 1024)
     if dtype == torch.bfloat16:
         units += TENSOR_CORE_ROUNDING
-    return Margins(CANCELLATION_LIMIT, units * rounding_unit(dtype), sum_margin(dtype))
+    return units * rounding_unit(dtype)
 
 
-def count_short(layer: Linear, rows: Rows) -> int:
+def count_short(input_width: int, output_width: int, rows: Rows) -> int:
     """How many examples take the Gram form: those whose rows are smaller than the weight matrix. They stand first."""
-    output_width, input_width = layer.weight.value.shape
     length = input_width * output_width / (input_width + output_width)
     # A CPU forms gradients with several calls for each distinct length, which for LoRA's factors is most of the cost.
     if not rows.on_gpu and min(input_width, output_width) <= 16:
         length = max(length, 64)
-    return int(np.searchsorted(rows.lengths, length))
+    return bisect_left(rows.length_list, length)
 
 
-def linear_gradients(
-    layer: Linear, inputs: Tensor, output_grads: Tensor, rows: Rows, kernels: Kernels
-) -> list[ExampleGradients]:
-    """Factors for short examples. A long one's product is formed: on chip by CUDA, else in memory and kept."""
-    count = len(rows) if kernels.backend == "cuda" else count_short(layer, rows)
+def linear_gradients(uses: Sequence[LinearUse], rows: Rows, kernels: Kernels) -> list[ExampleGradients]:
+    """A GPU keeps every example's factors, and takes the layers together."""
+    if rows.on_gpu:
+        return [FactoredGradients(uses, rows, len(rows), kernels)]
+    return [gradients for use in uses for gradients in _factored_or_formed(use, rows, kernels)]
+
+
+def _factored_or_formed(use: LinearUse, rows: Rows, kernels: Kernels) -> list[ExampleGradients]:
+    """Factors for short examples. A long one's product is formed and kept."""
+    layer, inputs, output_grads = use
+    count = count_short(inputs.shape[1], output_grads.shape[1], rows)
+    if count == len(rows):
+        return [FactoredGradients([use], rows, count, kernels)]
     split = rows.starts[count]
-    gradients: list[ExampleGradients] = []
-    if count:
-        gradients.append(FactoredGradients(layer, inputs[:split], output_grads[:split], rows, count, kernels))
-    if count < len(rows):
-        long, first, total = Rows(rows.lengths[count:], rows.device), count, layer.weight.grad
-        runs = (long.split_runs(widened(matrix[split:])) for matrix in (inputs, output_grads))
-        for run_inputs, run_grads in zip(*runs, strict=True):
-            if total.is_contiguous():
-                gradients.append(FormedGradients(total, run_grads.mT @ run_inputs, kernels, first))
-            else:  # GPT-2 stores its weights transposed
-                gradients.append(FormedGradients(total.T, run_inputs.mT @ run_grads, kernels, first))
-            if layer.bias:
-                gradients.append(FormedGradients(layer.bias.grad, run_grads.sum(1), kernels, first))
-            first += len(run_inputs)
+    short = LinearUse(layer, inputs[:split], output_grads[:split])
+    gradients: list[ExampleGradients] = [FactoredGradients([short], rows, count, kernels)] if count else []
+    long, first, total = Rows(rows.lengths[count:], rows.device), count, layer.weight.grad
+    runs = (long.split_runs(widened(matrix[split:])) for matrix in (inputs, output_grads))
+    for run_inputs, run_grads in zip(*runs, strict=True):
+        if total.is_contiguous():
+            gradients.append(FormedGradients([total], run_grads.mT @ run_inputs, kernels, first))
+        else:  # GPT-2 stores its weights transposed
+            gradients.append(FormedGradients([total.T], run_inputs.mT @ run_grads, kernels, first))
+        if layer.bias:
+            gradients.append(FormedGradients([layer.bias.grad], run_grads.sum(1), kernels, first))
+        first += len(run_inputs)
     return gradients
 
 
-def layer_norm_gradients(
-    layer: LayerNorm, statistics: tuple[Tensor, ...], output_grads: Tensor, rows: Rows, kernels: Kernels
-) -> FormedGradients:
-    inputs, means, inverse_deviations = statistics
-    grads = kernels.layer_norm_grads(inputs, means, inverse_deviations, output_grads, rows.offsets)
-    return FormedGradients(layer.grad, grads[:, : len(layer.grad)].contiguous(), kernels)
+def layer_norm_gradients(uses: Sequence[LayerNormUse], rows: Rows, kernels: Kernels) -> list[ExampleGradients]:
+    """The layers must be of one width."""
+    grads = kernels.layer_norm_grads([use.rows for use in uses], rows.offsets)
+    return [FormedGradients([use.layer.grad for use in uses], grads, kernels)]
 
 
 def bias_gradients(bias: Slot, output_grads: Tensor, rows: Rows, kernels: Kernels) -> FormedGradients:
     """For a layer whose weight is frozen."""
     sums = bias.grad.new_zeros(len(rows), len(bias.grad)).index_add_(0, rows.owners, widened(output_grads))
-    return FormedGradients(bias.grad, sums, kernels)
+    return FormedGradients([bias.grad], sums, kernels)

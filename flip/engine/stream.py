@@ -73,9 +73,10 @@ class NoiseStream:
         """w_t = z_t - sum of c_j w_(t-j), formed in the slot of the oldest term, or in one that is still zero."""
         if len(past) == len(self._ring):
             slot.mul_(-past.pop()[0])
-        for start in range(0, len(slot), PIECE):  # so that the sum stays in the cache
+        piece = PIECE if slot.is_cpu else len(slot)  # a CPU wants the sum in its cache, and a GPU wants few launches
+        for start in range(0, len(slot), piece):
             for coefficient, earlier in past:
-                slot[start : start + PIECE].sub_(earlier[start : start + PIECE], alpha=coefficient)
+                slot[start : start + piece].sub_(earlier[start : start + piece], alpha=coefficient)
         self._add_draws(slot, [(1.0, new_key())])
         self._gradient.add_(slot)
 

@@ -1,6 +1,6 @@
 """Applies layers, and hands each one's inputs and output gradient to a collector in the backward pass."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Protocol
 
@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from flip.engine.packing import Rows
 from flip.engine.parameters import Slot
+from flip.engine.products import linear_in_pieces
 from flip.engine.rules import Embedding, LayerNorm, Linear
 from flip.kernels.twin import widened
 
@@ -29,19 +30,38 @@ class Collector(Protocol):
 class Tape:
     """An architecture touches its weights only through a tape. With no collector it only computes.
 
-    With a `dtype`, layers compute in it, on copies of their weights.
+    With a `dtype`, layers compute in it, on copies of their weights. With a `piece`, every product has that many rows.
     """
 
-    def __init__(self, collector: Collector | None = None, dtype: torch.dtype | None = None) -> None:
+    def __init__(
+        self, collector: Collector | None = None, dtype: torch.dtype | None = None, piece: int | None = None
+    ) -> None:
         self._collector = collector
         self._dtype = dtype
+        self._piece = piece
 
     def linear(self, layer: Linear, inputs: Tensor, rows: Rows) -> Tensor:
         inputs = self._cast(inputs)
-        outputs = functional.linear(inputs, *self._weights(layer))
+        outputs = self._product(inputs, *self._weights(layer))
         if self._collector is None or not layer.weight.trained:
             return self._watch_bias(layer.bias, outputs, rows)
         return self.watch(outputs, rows, partial(self._collector.linear, layer, rows), inputs)
+
+    def adapters(self, downs: Sequence[Linear], ups: Sequence[Linear], inputs: Tensor, rows: Rows) -> Tensor:
+        """The outputs of LoRA adapters that read the same rows, side by side, from two products in all.
+
+        The collector still gets each factor as a layer of its own.
+        """
+        if len(downs) == 1:
+            return self.linear(ups[0], self.linear(downs[0], inputs, rows), rows)
+        inputs = self._cast(inputs)
+        narrow = self._product(inputs, self._cast(torch.cat([down.weight.value for down in downs])))
+        if self._collector and downs[0].weight.trained:
+            narrow = self.watch(narrow, rows, partial(_report_each, self._collector, downs, rows), inputs)
+        outputs = self._product(narrow, self._cast(torch.block_diag(*(up.weight.value for up in ups))))
+        if self._collector and ups[0].weight.trained:
+            outputs = self.watch(outputs, rows, partial(_report_each, self._collector, ups, rows), narrow)
+        return outputs
 
     def embedding(self, layer: Embedding, ids: Tensor, rows: Rows) -> Tensor:
         outputs = self._cast(functional.embedding(ids, layer.table.value))
@@ -61,11 +81,16 @@ class Tape:
         report = partial(self._collector.layer_norm, layer, rows)
         return self.watch(outputs, rows, report, inputs, *map(widened, statistics))
 
+    def _product(self, inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if self._piece:
+            return linear_in_pieces(inputs, weight, bias, self._piece)
+        return functional.linear(inputs, weight, bias)
+
     def _weights(self, layer: Linear | LayerNorm) -> tuple[Tensor, Tensor | None]:
         return self._cast(layer.weight.value), self._cast(layer.bias.value) if layer.bias else None
 
     def _cast(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self._dtype) if self._dtype else tensor
+        return tensor.to(self._dtype) if self._dtype and tensor.dtype != self._dtype else tensor
 
     def _watch_bias(self, bias: Slot | None, outputs: Tensor, rows: Rows) -> Tensor:
         if self._collector is None or bias is None or not bias.trained:
@@ -74,10 +99,32 @@ class Tape:
 
     def watch(self, outputs: Tensor, rows: Rows, report: Callable[..., None], *kept: Tensor) -> Tensor:
         """Every trained layer's output passes here. `report` takes its gradient, and then the kept tensors."""
-        if len(outputs) != rows.starts[-1]:  # a GPU's kernels cannot check this
+        if outputs.shape[0] != rows.starts[-1]:  # a GPU's kernels cannot check this
             raise ValueError(f"a layer gave {len(outputs)} rows where the examples have {rows.starts[-1]}")
-        watched: Tensor = _Watch.apply(outputs, _ANCHOR, report, [tensor.detach().contiguous() for tensor in kept])
-        return watched
+        if not outputs.requires_grad:
+            outputs = _Start.apply(outputs, _ANCHOR)
+        # Detached, or a backward pass that fails would leave a cycle through the graph, which nothing collects.
+        kept = tuple((each.detach() if each.requires_grad else each).contiguous() for each in kept)
+        node: Any = outputs.grad_fn
+        node.register_prehook(partial(_report_once, [(report, kept)]))
+        return outputs
+
+
+def _report_once(waiting: list[tuple[Callable[..., None], tuple[Tensor, ...]]], grads: tuple[Tensor, ...]) -> None:
+    """A hook lives as long as the graph, so it gives up the kept tensors as it reports them."""
+    report, kept = waiting.pop()
+    report(grads[0].contiguous(), *kept)
+
+
+def _report_each(
+    collector: Collector, layers: Sequence[Linear], rows: Rows, output_grads: Tensor, inputs: Tensor
+) -> None:
+    """The layers' outputs stand side by side. So do their inputs, unless they all read the same."""
+    output_widths, input_widths = zip(*(layer.weight.value.shape for layer in layers), strict=True)
+    shared = inputs.shape[1] == input_widths[0]
+    own_inputs = [inputs] * len(layers) if shared else inputs.split_with_sizes(input_widths, 1)
+    for layer, grads, own in zip(layers, output_grads.split_with_sizes(output_widths, 1), own_inputs, strict=True):
+        collector.linear(layer, rows, grads, own)
 
 
 def _uncentred_statistics(inputs: Tensor, stabiliser: float) -> list[Tensor]:
@@ -109,21 +156,16 @@ def _whole(tensor: Tensor) -> Tensor:
     return base if base is not None and same else tensor
 
 
-# Makes the backward pass reach layers whose inputs need no gradient, such as embeddings.
 _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
 
 
-class _Watch(torch.autograd.Function):
-    """The identity. Unlike a hook, it lets go of the tensors that it keeps as soon as it has reported them."""
+class _Start(torch.autograd.Function):
+    """The identity. It makes the backward pass reach a layer whose inputs need no gradient, such as an embedding."""
 
     @staticmethod
-    def forward(ctx: Any, outputs: Tensor, anchor: Tensor, report: Callable[..., None], kept: list[Tensor]) -> Tensor:
-        ctx.report = report
-        ctx.save_for_backward(*kept)
+    def forward(ctx: Any, outputs: Tensor, anchor: Tensor) -> Tensor:
         return outputs.view_as(outputs)
 
     @staticmethod
-    def backward(ctx: Any, output_grads: Tensor) -> tuple[Tensor, None, None, None]:
-        output_grads = output_grads.contiguous()
-        ctx.report(output_grads, *ctx.saved_tensors)
-        return output_grads, None, None, None
+    def backward(ctx: Any, output_grads: Tensor) -> tuple[None, None]:
+        return None, None

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from flip.errors import RunError
-from flip.kernels.interface import Kernels, Margins, Noise, Update
+from flip.kernels.interface import Kernels, LayerNormRows, LinearRows, Margins, Noise, Update, Weighing
 from flip.kernels.native import NativeKernels
 from flip.kernels.precision import full_precision
 from flip.kernels.twin import TorchKernels
@@ -33,6 +33,11 @@ class Sample:
         self.factors = torch.rand(len(lengths), generator=generator).where(counts != 15, 0).to(device)
         self.totals = self.factors.double()
         self.means, self.scales = torch.rand(2, rows, 1, generator=generator).to(device)
+        # The second layer has no bias, rows that are only a part of a matrix's, and a single short example.
+        self.layers = [
+            LinearRows(self.inputs, self.grads, bias=True, short=len(lengths), gram_rounding=0.2),
+            LinearRows(self.grads[:, 8:16], self.inputs[:, 1:9], bias=False, short=1, gram_rounding=0.1),
+        ]
 
 
 def _update(kernels: Kernels, sample: Sample) -> Sequence[Tensor]:
@@ -50,16 +55,24 @@ def _update(kernels: Kernels, sample: Sample) -> Sequence[Tensor]:
     return results
 
 
+def _add_draws(kernels: Kernels, sample: Sample) -> Sequence[Tensor]:
+    target = sample.values.clone()
+    kernels.add_draws(target, [(0.5, bytes(range(32))), (-2.0, bytes(32))], 0.7, len(target) // 3 + 1)
+    return [target]
+
+
 def _gram_norms(kernels: Kernels, sample: Sample) -> Sequence[Tensor]:
-    return kernels.gram_norms(sample.inputs, sample.grads, sample.offsets, True)
+    return kernels.gram_norms(sample.layers, sample.offsets)
 
 
 def _add_linear_norms(kernels: Kernels, sample: Sample) -> Sequence[Tensor]:
-    """Of the two examples that come with Gram results, the second has cancelled."""
-    ceilings = torch.full_like(sample.totals[:2], sample.inputs.shape[1] * sample.grads.shape[1])
-    norms, totals = ceilings * ceilings.new_tensor([0.5, 1e-4]), sample.totals.clone()
-    margins = Margins(cancellation_limit=1e-3, gram_rounding=0.2, sum_rounding=0.1)
-    kernels.add_linear_norms(totals, sample.inputs, sample.grads, sample.offsets, True, (norms, ceilings), margins)
+    """Two examples come with the first layer's Gram results, and the second of them has cancelled."""
+    layers, totals = [sample.layers[0]._replace(short=2), sample.layers[1]], sample.totals.clone()
+    ceilings = totals.new_full([2, len(totals)], sample.inputs.shape[1] * sample.grads.shape[1])
+    norms = ceilings / 2
+    norms[0, 1] *= 1e-4
+    margins = Margins(cancellation_limit=1e-3, sum_rounding=0.1)
+    kernels.add_linear_norms(totals, layers, sample.offsets, (norms, ceilings), margins)
     return [totals]
 
 
@@ -68,7 +81,8 @@ def _embedding_norms(kernels: Kernels, sample: Sample) -> Sequence[Tensor]:
 
 
 def _layer_norm_grads(kernels: Kernels, sample: Sample) -> Sequence[Tensor]:
-    return [kernels.layer_norm_grads(sample.inputs, sample.means, sample.scales, sample.inputs, sample.offsets)]
+    layers = [LayerNormRows(sample.inputs, sample.means, sample.scales, sample.inputs, bias) for bias in (False, True)]
+    return [kernels.layer_norm_grads(layers, sample.offsets)]
 
 
 def _add_squares(kernels: Kernels, sample: Sample) -> Sequence[Tensor]:
@@ -84,9 +98,10 @@ def _clip_factors(kernels: Kernels, sample: Sample) -> Sequence[Tensor]:
 
 def _weigh_rows(kernels: Kernels, sample: Sample) -> Sequence[Tensor]:
     sums = sample.grads[0].to(torch.float32, copy=True)
-    scaled = kernels.weigh_rows(sample.inputs, sample.factors, sample.owners, None, True)
-    kernels.weigh_rows(sample.grads[: len(sample.factors)].clone(), sample.factors, None, sums, False)
-    return [scaled, kernels.weigh_rows(sample.grads.clone(), sample.factors, sample.owners, sums, False), sums]
+    first_rows, grads = sample.grads[: len(sample.factors)].clone(), sample.grads.clone()
+    kernels.weigh_rows([Weighing(first_rows, sums, False)], sample.factors, None)
+    weighings = [Weighing(sample.inputs.clone()[:, 8:], None, True), Weighing(grads, sums, False)]
+    return [*kernels.weigh_rows(weighings, sample.factors, sample.owners), sums]
 
 
 def _add_product(kernels: Kernels, sample: Sample) -> Sequence[Tensor]:
@@ -98,7 +113,7 @@ def _add_product(kernels: Kernels, sample: Sample) -> Sequence[Tensor]:
 
 def _add_embedding_grads(kernels: Kernels, sample: Sample) -> Sequence[Tensor]:
     table = sample.factors.new_ones(_VOCABULARY, sample.inputs.shape[1])
-    kernels.add_embedding_grads(table, sample.ids, sample.inputs, sample.factors, sample.owners, 3)
+    kernels.add_embedding_grads(table, sample.ids, sample.inputs.clone(), sample.factors, sample.owners, 3)
     return [table]
 
 
@@ -113,6 +128,7 @@ TRIALS: dict[str, Callable[[Kernels, Sample], Sequence[Tensor]]] = {
     "add_product": _add_product,
     "add_embedding_grads": _add_embedding_grads,
     "update": _update,
+    "add_draws": _add_draws,
 }
 # Short examples with rows that are not aligned, and long ones with rows that are: they take different code.
 _SHAPES = [([1, 2, 15, 17, 33], [67, 41]), ([9, 15, 130], [136, 72])]

@@ -1,6 +1,7 @@
 """What every set of kernels offers. The rows of example i are offsets[i] to offsets[i + 1]."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
@@ -8,6 +9,9 @@ import torch
 from torch import Tensor
 
 Backend = Literal["cuda", "cpu", "torch"]
+
+# The most layers, matrices or draws in one call. They all have one type, and a matrix may be some columns of another.
+LONGEST_LIST = 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,8 +64,31 @@ class Margins(NamedTuple):
     """What makes a computed norm an upper bound. A ceiling is what a squared norm would be if no rows cancelled."""
 
     cancellation_limit: float  # below this share of its ceiling, a Gram result is not used
-    gram_rounding: float  # this share of the ceiling is added to a Gram result
     sum_rounding: float  # this share of the ceiling's root is added to every norm
+
+
+class LinearRows(NamedTuple):
+    """What the backward pass gives for a linear layer."""
+
+    inputs: Tensor
+    output_grads: Tensor
+    bias: bool
+    short: int  # how many examples, from the first, take the Gram form
+    gram_rounding: float = 0.0  # this share of the ceiling is added to a Gram result
+
+
+class LayerNormRows(NamedTuple):
+    inputs: Tensor
+    means: Tensor
+    inverse_deviations: Tensor
+    output_grads: Tensor
+    bias: bool
+
+
+class Weighing(NamedTuple):
+    matrix: Tensor
+    sums: Tensor | None  # to which the weighted rows are added
+    scale: bool  # whether the weighted rows are wanted back
 
 
 class Kernels(Protocol):
@@ -75,35 +102,35 @@ class Kernels(Protocol):
     ) -> None:
         """Add noise, step and clear the gradient. All tensors are flat; there are up to two moments."""
 
-    def gram_norms(
-        self, inputs: Tensor, output_grads: Tensor, offsets: Tensor, bias: bool = True
-    ) -> tuple[Tensor, Tensor]:
-        """Each example's squared norm for a linear layer, and what it would be if no rows cancelled."""
+    def add_draws(self, target: Tensor, draws: Sequence[tuple[float, bytes]], std: float, piece: int) -> None:
+        """For each coefficient and key, add that multiple of the key's noise. Piece n of `target` has the nonce n."""
+
+    def gram_norms(self, layers: Sequence[LinearRows], offsets: Tensor) -> tuple[Tensor, Tensor]:
+        """Each short example's squared norm, and what it would be if no rows cancelled. A row for each layer.
+
+        The other examples get zeros.
+        """
 
     def embedding_norms(
         self, ids: Tensor, output_grads: Tensor, offsets: Tensor, padding_id: int
     ) -> tuple[Tensor, Tensor]:
-        """The same for an embedding table whose row `padding_id` gets no gradient."""
+        """The same for every example, and one embedding table whose row `padding_id` gets no gradient."""
 
-    def layer_norm_grads(
-        self, inputs: Tensor, means: Tensor, inverse_deviations: Tensor, output_grads: Tensor, offsets: Tensor
-    ) -> Tensor:
-        """A row for each example: its gradient for a LayerNorm's weight, then for the bias."""
+    def layer_norm_grads(self, layers: Sequence[LayerNormRows], offsets: Tensor) -> Tensor:
+        """Examples x tensors x width: the gradient for each layer's weight, and then for its bias if it has one."""
 
     def add_linear_norms(
         self,
         totals: Tensor,
-        inputs: Tensor,
-        output_grads: Tensor,
+        layers: Sequence[LinearRows],
         offsets: Tensor,
-        bias: bool,
-        gram: tuple[Tensor, Tensor] | None,
+        gram: tuple[Tensor, Tensor],
         margins: Margins,
     ) -> None:
-        """Add an upper bound on each example's squared norm for a linear layer.
+        """Add an upper bound on each example's squared norm for all the layers.
 
-        `gram` is what `gram_norms` gave for the first examples. For the others, and wherever that has cancelled, the
-        norm comes from the gradient itself.
+        `gram` is what `gram_norms` gave. For examples that are not short, and wherever that has cancelled, the norm
+        comes from the gradient itself.
         """
 
     def add_squares(self, totals: Tensor, grads: Tensor) -> None:
@@ -112,12 +139,10 @@ class Kernels(Protocol):
     def clip_factors(self, squared_norms: Tensor, clip_norm: float, inflation: float, dtype: torch.dtype) -> Tensor:
         """min(1, clip_norm / (norm * inflation + 1e-6)), and 0 for a norm that is not finite."""
 
-    def weigh_rows(
-        self, matrix: Tensor, factors: Tensor, owners: Tensor | None, sums: Tensor | None, scale: bool
-    ) -> Tensor:
-        """Add the rows, each times its owner's factor, to `sums`. Return those products, or the rows if not `scale`.
+    def weigh_rows(self, weighings: Sequence[Weighing], factors: Tensor, owners: Tensor | None) -> list[Tensor]:
+        """Add each matrix's rows, times their owners' factors, to its `sums`. Return those products or the rows.
 
-        A row whose factor is 0 comes back as zeros, even if it held NaN. It may be cleared in `matrix` itself.
+        A row whose factor is 0 comes back as zeros, even if it held NaN. It may be cleared in the matrix itself.
         With no `owners`, each row has its own factor.
         """
 

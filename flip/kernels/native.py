@@ -1,13 +1,14 @@
 """Binds the functions that every library of csrc/ has. Shapes, types and devices are checked here, as C cannot."""
 
 import ctypes
-from dataclasses import asdict, fields
+from collections.abc import Sequence
+from dataclasses import fields
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from flip.kernels.interface import Backend, Noise, Update
+from flip.kernels.interface import Backend, LayerNormRows, LinearRows, Noise, Update
 from flip.kernels.ops import open_library
 from flip.kernels.twin import TorchKernels
 
@@ -42,7 +43,7 @@ class NativeKernels(TorchKernels):
     def update(
         self, weights: Tensor, gradient: Tensor, moments: list[Tensor], update: Update, noise: Noise | None
     ) -> None:
-        settings = _FlipUpdate(**asdict(update))
+        settings = _FlipUpdate(**vars(update))
         if noise:
             settings.cipher[:] = noise.key + noise.nonce
             settings.noise_std, settings.grid = noise.std, noise.grid
@@ -50,23 +51,29 @@ class NativeKernels(TorchKernels):
         as_bytes = torch.frombuffer(bytearray(settings), dtype=torch.uint8)
         self._call("update", *vectors, *[None] * (2 - len(moments)), len(weights), as_bytes)
 
-    def gram_norms(
-        self, inputs: Tensor, output_grads: Tensor, offsets: Tensor, bias: bool = True
-    ) -> tuple[Tensor, Tensor]:
+    def add_draws(self, target: Tensor, draws: Sequence[tuple[float, bytes]], std: float, piece: int) -> None:
+        coefficients, keys = zip(*draws, strict=True)
+        if set(map(len, keys)) != {32}:
+            raise ValueError("ChaCha20 takes a 32-byte key")
+        as_bytes = torch.frombuffer(bytearray().join(keys), dtype=torch.uint8)
+        size = len(target)
+        self._call("add_draws", self._vector(target, size), size, piece, as_bytes, coefficients, len(draws), std)
+
+    def gram_norms(self, layers: Sequence[LinearRows], offsets: Tensor) -> tuple[Tensor, Tensor]:
         examples = len(offsets) - 1
         # A block for each pair of 64-token tiles, in an example twice as long as the average.
-        tiles = 2 * len(inputs) // (64 * examples) + 2
-        norms, ceilings = inputs.new_empty(2, examples, dtype=torch.float64)
+        tiles = 2 * len(layers[0].inputs) // (64 * examples) + 2
+        norms, ceilings = offsets.new_empty(2, len(layers) * examples, dtype=torch.float64)
         self._call(
             "gram_norms",
-            *self._matrices(inputs, output_grads),
+            *self._linear_lists(layers),
+            len(layers),
             *self._packing(offsets),
-            bias,
-            *self._partials(examples, min(tiles * (tiles + 1) // 2, 256)),
+            *self._partials(len(layers) * examples, min(tiles * (tiles + 1) // 2, 256)),
             norms,
             ceilings,
         )
-        return norms, ceilings
+        return norms.view(-1, examples), ceilings.view(-1, examples)
 
     def embedding_norms(
         self, ids: Tensor, output_grads: Tensor, offsets: Tensor, padding_id: int
@@ -85,22 +92,19 @@ class NativeKernels(TorchKernels):
         )
         return norms, ceilings
 
-    def layer_norm_grads(
-        self, inputs: Tensor, means: Tensor, inverse_deviations: Tensor, output_grads: Tensor, offsets: Tensor
-    ) -> Tensor:
-        rows, width = inputs.shape
-        grads = inputs.new_empty(len(offsets) - 1, 2 * width, dtype=torch.float32)
-        self._call(
-            "layer_norm_grads",
-            *self._matrices(inputs),
-            *(self._checked(each, (rows, 1), torch.float32).view(-1) for each in (means, inverse_deviations)),
-            self._checked(output_grads, (rows, width), inputs.dtype),
-            *self._packing(offsets),
-            grads.view(-1),
-        )
+    def layer_norm_grads(self, layers: Sequence[LayerNormRows], offsets: Tensor) -> Tensor:
+        inputs, means, inverse_deviations, output_grads, biases = zip(*layers, strict=True)
+        rows, width = inputs[0].shape
+        if any(matrix.shape[1] != width for matrix in self._matrices(*inputs, *output_grads)):
+            raise ValueError("the kernel needs LayerNorms of one width")
+        for statistic in (*means, *inverse_deviations):
+            self._checked(statistic, (rows, 1), torch.float32)
+        grads = offsets.new_empty(len(offsets) - 1, len(layers) + sum(biases), width, dtype=torch.float32)
+        lists = inputs, means, inverse_deviations, output_grads, biases
+        self._call("layer_norm_grads", *lists, len(layers), *self._packing(offsets), grads.flatten(1))
         return grads
 
-    def _call(self, name: str, *arguments: Tensor | float | None) -> None:
+    def _call(self, name: str, *arguments: object) -> None:
         getattr(torch.ops.flip, name).default(str(self.library), *arguments)
 
     def _partials(self, examples: int, parts: int) -> tuple[Tensor | None, int]:
@@ -110,19 +114,34 @@ class NativeKernels(TorchKernels):
     def _packing(self, offsets: Tensor) -> tuple[Tensor, int]:
         return self._vector(offsets, len(offsets), torch.int64), len(offsets) - 1
 
-    def _matrices(self, *matrices: Tensor) -> list[Tensor]:
-        """They must have the same rows and the same type."""
-        first = matrices[0]
-        dtype = first.dtype if first.dtype in self.matrix_types else torch.float32
-        return [self._checked(matrix, (len(first), matrix.shape[-1]), dtype) for matrix in matrices]
+    def _linear_lists(self, layers: Sequence[LinearRows]) -> tuple[Sequence[object], ...]:
+        inputs, output_grads, biases, shorts, _ = zip(*layers, strict=True)
+        self._matrices(*inputs, *output_grads)
+        return inputs, output_grads, biases, shorts
+
+    def _matrices(self, *matrices: Tensor) -> tuple[Tensor, ...]:
+        """They must have the same rows and the same type, and each row must be contiguous."""
+        rows, dtype = matrices[0].shape[0], matrices[0].dtype
+        if dtype not in self.matrix_types:
+            dtype = torch.float32
+        for matrix in matrices:
+            length, width = matrix.shape
+            if (length, matrix.dtype, matrix.device) != (rows, dtype, self.device) or (
+                matrix.stride(1) != 1 and width > 1
+            ):
+                raise self._refusal(matrix, (rows, width), dtype)
+        return matrices
 
     def _vector(self, tensor: Tensor, length: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return self._checked(tensor, (length,), dtype)
 
     def _checked(self, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         if (tensor.shape, tensor.dtype, tensor.device) != (shape, dtype, self.device) or not tensor.is_contiguous():
-            raise ValueError(
-                f"the kernel needs a contiguous tensor on {self.device} of {dtype} and shape {shape}, "
-                f"not one on {tensor.device} of {tensor.dtype}, shape {tuple(tensor.shape)}, strides {tensor.stride()}"
-            )
+            raise self._refusal(tensor, shape, dtype)
         return tensor
+
+    def _refusal(self, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> ValueError:
+        return ValueError(
+            f"the kernel needs a contiguous tensor on {self.device} of {dtype} and shape {shape}, "
+            f"not one on {tensor.device} of {tensor.dtype}, shape {tuple(tensor.shape)}, strides {tensor.stride()}"
+        )

@@ -1,11 +1,16 @@
 """The functions of csrc/flip.h as torch custom ops, so that profilers, dispatch modes and meta tensors see them.
 
 An op takes the library's path and then the C function's arguments but for the stream, which is torch's current one.
-A tensor with two axes goes as a FlipMatrix, any other as a pointer. Nothing is checked here: see native.py.
+A tensor with two axes goes as a FlipMatrix, any other as a pointer. A list goes as an array: of matrices, or of
+pointers if its tensors may be None. Nothing is checked here: see native.py.
 """
 
 import ctypes
+import re
+from array import array
+from collections.abc import Callable, Sequence
 from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,27 +18,31 @@ from torch import Tensor
 MATRIX_TYPES = {torch.float32: 0, torch.bfloat16: 1}
 
 _NORMS = "Tensor(a!)? partials, int parts, Tensor(b!) squared_norms, Tensor(c!) ceilings"
+_LAYERS = "Tensor[] inputs, Tensor[] output_grads, int[] biases, int[] shorts"
 SCHEMAS = {
     "update": "Tensor(a!) weights, Tensor(b!) gradient, Tensor(c!)? first_moment, Tensor(d!)? second_moment, "
     "int count, Tensor update",
-    "gram_norms": f"Tensor inputs, Tensor output_grads, Tensor offsets, int examples, bool bias, {_NORMS}",
+    "add_draws": "Tensor(a!) target, int size, int piece, Tensor keys, float[] coefficients, int count, float std",
+    "gram_norms": f"{_LAYERS}, int count, Tensor offsets, int examples, {_NORMS}",
     "embedding_norms": f"Tensor ids, Tensor output_grads, Tensor offsets, int examples, int padding_id, {_NORMS}",
-    "layer_norm_grads": "Tensor inputs, Tensor means, Tensor inverse_deviations, Tensor output_grads, Tensor offsets, "
-    "int examples, Tensor(a!) grads",
-    "add_linear_norms": "Tensor(a!) totals, Tensor inputs, Tensor output_grads, Tensor offsets, int examples, "
-    "bool bias, Tensor? squared_norms, Tensor? ceilings, int known, float cancellation_limit, float gram_rounding, "
-    "float sum_rounding, Tensor(b!) partials, int parts",
+    "layer_norm_grads": "Tensor[] inputs, Tensor?[] means, Tensor?[] inverse_deviations, Tensor[] output_grads, "
+    "int[] biases, int count, Tensor offsets, int examples, Tensor(a!) grads",
+    "add_linear_norms": f"Tensor(a!) totals, {_LAYERS}, float[] gram_roundings, int count, Tensor offsets, "
+    "int examples, Tensor squared_norms, Tensor ceilings, float cancellation_limit, float sum_rounding, "
+    "Tensor(b!) partials, int[] parts",
     "add_squares": "Tensor(a!) totals, Tensor grads",
     "clip_factors": "Tensor squared_norms, int examples, float clip_norm, float inflation, Tensor(a!) factors",
-    "weigh_rows": "Tensor(a!) matrix, Tensor factors, Tensor? owners, Tensor(b!)? scaled, Tensor(c!)? sums, "
-    "Tensor(d!)? partials, int parts",
+    "weigh_rows": "Tensor(a!)[] matrices, Tensor(b!)?[] scaled, Tensor(c!)?[] sums, int count, Tensor factors, "
+    "Tensor? owners, Tensor(d!) partials, int parts",
     "add_embedding_grads": "Tensor(a!) table, Tensor sorted_ids, Tensor order, Tensor output_grads, Tensor factors, "
     "Tensor owners, int padding_id, Tensor(b!) partials, int parts",
 }
+# The type of each op's arguments, without the marks of those that it changes.
+TYPES = {name: re.sub(r"\(.!\)| \w+", "", schema.replace(", ", ",")).split(",") for name, schema in SCHEMAS.items()}
 
 
 class _FlipMatrix(ctypes.Structure):
-    _fields_ = (("data", ctypes.c_void_p), *((name, ctypes.c_int64) for name in ("rows", "width", "type")))
+    _fields_ = (("data", ctypes.c_void_p), *((name, ctypes.c_int64) for name in ("rows", "width", "stride", "type")))
 
 
 @cache
@@ -43,11 +52,13 @@ def open_library(path: str) -> ctypes.CDLL:
     return library
 
 
-def _run(name: str, path: str, first: Tensor, *others: Tensor | float | None) -> None:
-    library = open_library(path)
-    call = partial(getattr(library, f"flip_{name}"), *map(_for_c, (first, *others)))
-    if first.is_cuda:
-        with torch.cuda.device(first.device):
+def _run(name: str, path: str, *arguments: Any) -> None:
+    library, first = open_library(path), arguments[0]
+    converted = [_FOR_C[kind](value) for kind, value in zip(TYPES[name], arguments, strict=True)]
+    call = partial(getattr(library, f"flip_{name}"), *converted)
+    device = (first if isinstance(first, Tensor) else first[0]).device
+    if device.type == "cuda":
+        with torch.cuda.device(device):
             status = call(ctypes.c_void_p(torch.cuda.current_stream().cuda_stream))
     else:
         status = call(None)
@@ -55,14 +66,30 @@ def _run(name: str, path: str, first: Tensor, *others: Tensor | float | None) ->
         raise RuntimeError(f"the kernel {name} failed: {library.flip_status_text(status).decode()}")
 
 
-def _for_c(value: Tensor | float | None) -> object:
-    if value is None:
+def _fields(matrix: Tensor) -> tuple[int, ...]:
+    return matrix.data_ptr(), *matrix.shape, matrix.stride(0), MATRIX_TYPES[matrix.dtype]
+
+
+def _tensor(tensor: Tensor | None) -> object:
+    if tensor is None:
         return None
-    if not isinstance(value, Tensor):
-        return ctypes.c_int64(value) if isinstance(value, int) else ctypes.c_double(value)
-    if value.dim() == 2:
-        return _FlipMatrix(value.data_ptr(), *value.shape, MATRIX_TYPES[value.dtype])
-    return ctypes.c_void_p(value.data_ptr())
+    return _FlipMatrix(*_fields(tensor)) if tensor.dim() == 2 else ctypes.c_void_p(tensor.data_ptr())
+
+
+def _words(values: Sequence[int]) -> bytes:
+    return array("q", values).tobytes()
+
+
+_FOR_C: dict[str, Callable[[Any], object]] = {
+    "int": ctypes.c_int64,
+    "float": ctypes.c_double,
+    "Tensor": _tensor,
+    "Tensor?": _tensor,
+    "int[]": _words,
+    "float[]": lambda values: array("d", values).tobytes(),
+    "Tensor[]": lambda matrices: _words([field for matrix in matrices for field in _fields(matrix)]),
+    "Tensor?[]": lambda tensors: _words([0 if tensor is None else tensor.data_ptr() for tensor in tensors]),
+}
 
 
 # torch.library.custom_op would do too, at several times the cost for each call.

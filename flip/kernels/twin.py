@@ -1,19 +1,19 @@
 """Each native kernel in plain PyTorch: the reference for tests, and the fall-back on any device."""
 
-import math
-from functools import reduce
+from collections.abc import Iterator, Sequence
+from functools import cache, reduce
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from flip.kernels.interface import Backend, Margins, Noise, Update
+from flip.kernels.interface import Backend, LayerNormRows, LinearRows, Margins, Noise, Update, Weighing
+from flip.kernels.noise import TILE_SIZE, standard_normals
 
-# The layout of csrc/noise.h, so that one key gives the same noise on every back end.
-PAIRS_PER_BLOCK = 5
-BLOCKS_PER_TILE = 32
-TILE_SIZE = 2 * PAIRS_PER_BLOCK * BLOCKS_PER_TILE
+# The most values of examples' gradients that are written out at a time, in float64.
+_FORMED_AT_ONCE = 1 << 25
 
 
 class TorchKernels:
@@ -23,13 +23,13 @@ class TorchKernels:
     def update(
         self, weights: Tensor, gradient: Tensor, moments: list[Tensor], update: Update, noise: Noise | None
     ) -> None:
-        # In pieces: a CPU wants the cipher's state in its cache, a GPU wants few launches.
-        piece = TILE_SIZE * (2048 if weights.is_cpu else 131072)
+        piece = _drawn_at_once(weights)
         for start in range(0, len(weights), piece):
             part = slice(start, start + piece)
             direction = noisy = gradient[part]
             if noise and noise.std:
-                noisy.add_(standard_normals(noise, start, len(noisy), noisy.device), alpha=noise.std)
+                [normals] = standard_normals(noise.key, [noise.nonce], start, len(noisy), noisy.device)
+                noisy.add_(normals, alpha=noise.std)
             if noise and noise.grid:
                 shift = 1.5 / torch.finfo(noisy.dtype).eps * noise.grid  # as in csrc/step.h
                 noisy.add_(shift).sub_(shift)
@@ -43,18 +43,26 @@ class TorchKernels:
             weights[part].mul_(update.weight_scale).sub_(direction, alpha=update.step_size)
             noisy.zero_()
 
-    def gram_norms(
-        self, inputs: Tensor, output_grads: Tensor, offsets: Tensor, bias: bool = True
-    ) -> tuple[Tensor, Tensor]:
-        lengths, counts = offsets.diff().unique_consecutive(return_counts=True)
-        sizes = (lengths * counts).tolist()
-        norms, ceilings = [], []
-        for count, *rows in zip(counts.tolist(), inputs.split(sizes), output_grads.split(sizes), strict=True):
-            run_inputs, run_grads = (widened(matrix).unflatten(0, (count, -1)) for matrix in rows)
-            products = (_gram(run_inputs) + bias) * _gram(run_grads)
-            norms.append(products.sum((1, 2)))
-            ceilings.append(products.diagonal(dim1=1, dim2=2).sqrt().sum(1).square())
-        return torch.cat(norms), torch.cat(ceilings)
+    def add_draws(self, target: Tensor, draws: Sequence[tuple[float, bytes]], std: float, piece: int) -> None:
+        pieces = range(-(-len(target) // piece))
+        for first in pieces[:: (together := max(1, _drawn_at_once(target) // piece))]:
+            part = target[first * piece : (first + together) * piece]
+            nonces = [number.to_bytes(12, "little") for number in pieces[first : first + together]]
+            for coefficient, key in draws:
+                normals = standard_normals(key, nonces, 0, min(piece, len(part)), part.device)
+                part.add_(normals.flatten()[: len(part)].to(part.dtype) * std, alpha=coefficient)
+
+    def gram_norms(self, layers: Sequence[LinearRows], offsets: Tensor) -> tuple[Tensor, Tensor]:
+        starts = offsets.cpu().numpy()
+        norms, ceilings = offsets.new_zeros(2, len(layers), len(starts) - 1, dtype=torch.float64)
+        groups_of_first = cache(lambda count: list(_groups(starts, np.arange(count), offsets.device)))
+        for layer, own_norms, own_ceilings in zip(layers, norms, ceilings, strict=True):
+            for group in groups_of_first(layer.short):
+                inputs, grads = map(widened, group.rows_of(layer))
+                products = _gram(inputs).add_(layer.bias).mul_(_gram(grads))
+                own_norms[group.examples] = products.sum((1, 2))
+                own_ceilings[group.examples] = products.diagonal(dim1=1, dim2=2).sqrt().sum(1).square()
+        return norms, ceilings
 
     def embedding_norms(
         self, ids: Tensor, output_grads: Tensor, offsets: Tensor, padding_id: int
@@ -69,35 +77,35 @@ class TorchKernels:
         norms, ceilings = _sum_rows(squares, pairs % examples, examples).unbind(1)
         return norms, ceilings
 
-    def layer_norm_grads(
-        self, inputs: Tensor, means: Tensor, inverse_deviations: Tensor, output_grads: Tensor, offsets: Tensor
-    ) -> Tensor:
-        inputs, output_grads = widened(inputs), widened(output_grads)
-        by_row = torch.cat([output_grads * (inputs - means) * inverse_deviations, output_grads], dim=1)
-        return _sum_rows(by_row, _owners(offsets), len(offsets) - 1)
+    def layer_norm_grads(self, layers: Sequence[LayerNormRows], offsets: Tensor) -> Tensor:
+        owners, sums = _owners(offsets), []
+        for inputs, means, inverse_deviations, output_grads, bias in layers:
+            grads = widened(output_grads)
+            by_row = [grads * (widened(inputs) - means) * inverse_deviations, grads][: 1 + bias]
+            sums += [_sum_rows(each, owners, len(offsets) - 1) for each in by_row]
+        return torch.stack(sums, dim=1)
 
     def add_linear_norms(
         self,
         totals: Tensor,
-        inputs: Tensor,
-        output_grads: Tensor,
+        layers: Sequence[LinearRows],
         offsets: Tensor,
-        bias: bool,
-        gram: tuple[Tensor, Tensor] | None,
+        gram: tuple[Tensor, Tensor],
         margins: Margins,
     ) -> None:
-        norms, ceilings = gram or (totals[:0], totals[:0])
-        bounds = norms.add(ceilings, alpha=margins.gram_rounding).sqrt_()
-        bounds.add_(ceilings.sqrt(), alpha=margins.sum_rounding)
-        cancelled = (norms < margins.cancellation_limit * ceilings).nonzero().flatten().tolist()
-        if cancelled:
-            bounds[cancelled] = 0
-        totals[: len(norms)].addcmul_(bounds, bounds)
-        for example in (*cancelled, *range(len(norms), len(totals))):
-            own = slice(*offsets[example : example + 2].tolist())
-            left, right = output_grads[own].double(), functional.pad(inputs[own].double(), (0, int(bias)), value=1)
-            row_norms = left.norm(dim=1) @ right.norm(dim=1)
-            totals[example] += ((left.T @ right).norm() + margins.sum_rounding * row_norms).square()
+        norms, ceilings = gram
+        roundings = norms.new_tensor([[layer.gram_rounding] for layer in layers])
+        bounds = norms.addcmul(ceilings, roundings).sqrt_().add_(ceilings.sqrt(), alpha=margins.sum_rounding)
+        cancelled, starts = (norms < margins.cancellation_limit * ceilings).cpu().numpy(), offsets.cpu().numpy()
+        for number, (layer, unsettled) in enumerate(zip(layers, cancelled, strict=True)):
+            unsettled[layer.short :] = True
+            most = max(1, _FORMED_AT_ONCE // (layer.inputs.shape[1] * layer.output_grads.shape[1]))
+            for group in _groups(starts, np.flatnonzero(unsettled), offsets.device, most):
+                inputs, grads = (each.double() for each in group.rows_of(layer))
+                inputs = functional.pad(inputs, (0, 1), value=1) if layer.bias else inputs
+                row_norms = (inputs.norm(dim=2) * grads.norm(dim=2)).sum(1)
+                bounds[number, group.examples] = (grads.mT @ inputs).norm(dim=(1, 2)) + margins.sum_rounding * row_norms
+        totals += bounds.square_().sum(0)
 
     def add_squares(self, totals: Tensor, grads: Tensor) -> None:
         # Row by row, then in float64: one long float32 sum comes out measurably low.
@@ -108,19 +116,18 @@ class TorchKernels:
         # NaN fails the comparison. So does a subnormal factor, which could round upwards by far more than the margin.
         return factors.clamp(max=1).where(factors >= torch.finfo(dtype).tiny, 0).to(dtype)
 
-    def weigh_rows(
-        self, matrix: Tensor, factors: Tensor, owners: Tensor | None, sums: Tensor | None, scale: bool
-    ) -> Tensor:
+    def weigh_rows(self, weighings: Sequence[Weighing], factors: Tensor, owners: Tensor | None) -> list[Tensor]:
         # 0 * NaN is NaN. Only on a CPU is it cheaper to look for such rows than to clear them.
         has_zeros = not (factors.is_cpu and factors.numpy().all())
-        if not (has_zeros or scale or sums is not None):
-            return matrix
         row_factors = factors if owners is None else factors.index_select(0, owners)
-        if has_zeros:
-            matrix = matrix.masked_fill((row_factors == 0)[:, None], 0)
-        if sums is not None:
-            sums.addmv_(widened(matrix).T, row_factors)
-        return (matrix * row_factors[:, None]).to(matrix.dtype) if scale else matrix
+        cleared, results = (row_factors == 0)[:, None] if has_zeros else None, []
+        for matrix, sums, scale in weighings:
+            if cleared is not None:
+                matrix.data.masked_fill_(cleared, 0)  # unknown to autograd, as a native kernel's change is
+            if sums is not None:
+                sums.addmv_(widened(matrix).T, row_factors)
+            results.append((matrix * row_factors[:, None]).to(matrix.dtype) if scale else matrix)
+        return results
 
     def add_product(self, total: Tensor, left: Tensor, right: Tensor) -> None:
         total.addmm_(widened(left).T, widened(right))
@@ -129,7 +136,8 @@ class TorchKernels:
         self, table: Tensor, ids: Tensor, output_grads: Tensor, factors: Tensor, owners: Tensor, padding_id: int
     ) -> None:
         padding_row = table[padding_id].clone()
-        table.index_add_(0, ids, TorchKernels.weigh_rows(self, widened(output_grads), factors, owners, None, True))
+        [scaled] = TorchKernels.weigh_rows(self, [Weighing(widened(output_grads), None, True)], factors, owners)
+        table.index_add_(0, ids, scaled)
         if padding_id >= 0:
             table[padding_id] = padding_row
 
@@ -137,6 +145,40 @@ class TorchKernels:
 def widened(tensor: Tensor) -> Tensor:
     """In at least float32, which holds bfloat16 exactly."""
     return tensor.float() if tensor.dtype == torch.bfloat16 else tensor
+
+
+def _drawn_at_once(target: Tensor) -> int:
+    """A CPU wants the cipher's state in its cache, and a GPU wants few launches."""
+    return TILE_SIZE * (2048 if target.is_cpu else 131072)
+
+
+class _Group:
+    """Some examples, padded to one length with copies of their own first rows, so that none meets another's NaN."""
+
+    def __init__(self, starts: NDArray[np.int64], examples: NDArray[np.int64], device: torch.device) -> None:
+        lengths = starts[examples + 1] - starts[examples]
+        places = np.arange(lengths.max())
+        padding = places >= lengths[:, None]
+        arrays = examples, (starts[examples, None] + places * ~padding).ravel(), padding[:, :, None]
+        self.examples, self._rows, self._padding = (torch.from_numpy(each).to(device) for each in arrays)
+
+    def rows_of(self, layer: LinearRows) -> tuple[Tensor, Tensor]:
+        """Each is examples x length x width. A padding row's gradient is zero, so it adds nothing."""
+        inputs, grads = (each.index_select(0, self._rows).unflatten(0, self._padding.shape[:2]) for each in layer[:2])
+        return inputs, grads.masked_fill_(self._padding, 0)
+
+
+def _groups(
+    starts: NDArray[np.int64], examples: NDArray[np.int64], device: torch.device, most: int | None = None
+) -> Iterator[_Group]:
+    """One for each power of two that the examples' lengths come up to, from 16, and of at most `most` examples."""
+    if not len(examples):
+        return
+    powers = np.ceil(np.log2(np.diff(starts)[examples].clip(min=16)))
+    for power in np.unique(powers):
+        alike = examples[powers == power]
+        for first in range(0, len(alike), size := most or len(alike)):
+            yield _Group(starts, alike[first : first + size], device)
 
 
 def _gram(matrices: Tensor) -> Tensor:
@@ -151,32 +193,3 @@ def _owners(offsets: Tensor) -> Tensor:
 
 def _sum_rows(rows: Tensor, groups: Tensor, count: int) -> Tensor:
     return rows.new_zeros(count, *rows.shape[1:]).index_add_(0, groups, rows)
-
-
-def standard_normals(noise: Noise, start: int, count: int, device: torch.device) -> Tensor:
-    """Values `start` onwards of the noise stream, before scaling. `start` is a multiple of TILE_SIZE."""
-    first_block = start // TILE_SIZE * BLOCKS_PER_TILE
-    blocks = math.ceil(count / TILE_SIZE) * BLOCKS_PER_TILE
-    words = chacha20_blocks(noise.key, noise.nonce, torch.arange(blocks, device=device) + first_block)
-    high, low, turn = (words[: 3 * PAIRS_PER_BLOCK].long() & 0xFFFFFFFF).float().view(-1, 3, blocks).unbind(1)
-    radius = (high * 2.0**-32 + (low + 0.5) * 2.0**-64).log_().mul_(-2).sqrt_()
-    angle = turn * (math.tau * 2.0**-32)
-    values = torch.stack([radius * angle.cos(), radius * angle.sin()], dim=1)
-    return values.view(2 * PAIRS_PER_BLOCK, -1, BLOCKS_PER_TILE).transpose(0, 1).flatten()[:count]
-
-
-def chacha20_blocks(key: bytes, nonce: bytes, counters: Tensor) -> Tensor:
-    """The cipher blocks of RFC 8439 as 32-bit words, a column for each counter."""
-    fixed = np.frombuffer(b"expand 32-byte k" + key + bytes(4) + nonce, dtype="<i4")
-    start = torch.tensor(fixed, device=counters.device)[:, None].repeat(1, len(counters))
-    start[12] = counters
-    a, b, c, d = start.clone().split(4)
-    for turn in (-1, 1) * 10:
-        for total, addend, mixed, bits in ((a, b, d, 16), (c, d, b, 12), (a, b, d, 8), (c, d, b, 7)):
-            mixed ^= total.add_(addend)
-            # The words are signed, so the right shift brings in bits that must be masked off.
-            carried = (mixed >> (32 - bits)).bitwise_and_((1 << bits) - 1)
-            mixed.bitwise_left_shift_(bits).bitwise_or_(carried)
-        # Line the diagonals up as columns for the next round, or put them back.
-        b, c, d = b.roll(turn, 0), c.roll(2, 0), d.roll(-turn, 0)
-    return torch.cat([a, b, c, d]).add_(start)

@@ -2,7 +2,9 @@
 
 import copy
 import ctypes
+import math
 from collections import Counter
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -10,19 +12,27 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from flip.engine.adaptation import adapt
 from flip.engine.collectors import ClippedSum
 from flip.engine.learner import BackpropLearner
-from flip.engine.packing import Rows
+from flip.engine.packing import Buckets, Rows
 from flip.engine.parameters import Slot
-from flip.engine.rules import Linear, linear_gradients
+from flip.engine.products import linear_in_pieces
+from flip.engine.recipe import Recipe
+from flip.engine.rules import Linear, LinearUse, linear_gradients
 from flip.engine.settings import OptimizerSettings
 from flip.engine.trainer import Trainer
 from flip.errors import RunError
+from flip.kernels.build import build_cpu_library
 from flip.kernels.cuda import CudaKernels
+from flip.kernels.native import NativeKernels
 from flip.kernels.ops import SCHEMAS
+from flip.kernels.twin import TorchKernels
+from tests.engine.test_per_layer import clip_each_layer
 from tests.models import (
     CPU,
     clipped_sum,
+    example_gradients,
     flatten,
     loop_over_stock_model,
     private_plan,
@@ -35,12 +45,29 @@ from tests.models import (
 
 LENGTHS = [5, 1, 40, 13, 5, 17, 2, 12, 9, 30]
 ADAM = OptimizerSettings(name="adam", learning_rate=0.01, momentum=0.9, weight_decay=0.1)
-MODELS = {
+
+
+def with_adapters(model):
+    adapt(model, Recipe(train="lora", lora_rank=4))
+    for name, tensor in model.named_parameters():
+        if "lora_B" in name:
+            tensor.data.normal_(std=0.2)
+    return model
+
+
+class GpuTwins(TorchKernels):
+    """They get the work that they get on a GPU."""
+
+    backend, device = "cuda", CPU
+
+
+TRAINED_WHOLE = {
     "bert": small_model,
     "roberta": lambda: small_model("roberta"),
     "gpt2": lambda: small_decoder("gpt2", next_token=True),
     "llama": lambda: small_decoder("llama", pad_token_id=0),
 }
+MODELS = TRAINED_WHOLE | {"lora": lambda: with_adapters(small_model())}
 
 
 def learner_on(kernels, model, token_budget=150, **options):
@@ -80,14 +107,44 @@ def test_whole_steps_agree_with_the_cpu_engine(clipping, cuda_kernels, monkeypat
             trainer.step()
         moves.append(flatten(learner.parameters.snapshot()) - flatten(dict(model.named_parameters())).detach())
     assert relative_error(*moves) < 1e-4
-    assert {name for name in ops.counts if name.startswith("flip::")} == {f"flip::{name}" for name in SCHEMAS}
+    assert {name for name in ops.counts if name.startswith("flip::")} == {
+        f"flip::{name}" for name in SCHEMAS if name != "add_draws"
+    }
 
 
-@pytest.mark.parametrize("family", MODELS)
+@pytest.mark.parametrize("family", TRAINED_WHOLE)
 def test_the_clipped_sum_equals_a_loop_over_the_stock_model(family, cuda_kernels):
     model, examples = MODELS[family](), random_examples(LENGTHS[2:])
     expected, clip_norm = loop_over_stock_model(model, examples)
     assert relative_error(clipped_sum(learner_on(cuda_kernels, model), examples, clip_norm), expected) < 2e-5
+
+
+@pytest.mark.parametrize("clipping", ["global", "per-layer"])
+def test_fused_adapters_give_what_each_gives_by_itself(clipping, cuda_kernels):
+    """The reference is the stock model, with W + B A for each weight. Each factor is a layer of its own."""
+    model, examples, clip_norm = MODELS["lora"](), random_examples(LENGTHS[2:]), 0.5
+    stock, expected = copy.deepcopy(model).double(), 0
+    for module in stock.modules():
+        if hasattr(module, "lora_A"):
+            module.register_forward_hook(lambda own, inputs, outputs: outputs + own.lora_B(own.lora_A(*inputs)))
+    trained = [name for name, tensor in model.named_parameters() if tensor.requires_grad]
+    for gradient in example_gradients(stock.requires_grad_(), examples):
+        own = {name: gradient[name] for name in trained}
+        whole = flatten(own) * min(1, clip_norm / (flatten(own).norm() + 1e-6))
+        expected += whole if clipping == "global" else clip_each_layer(own, clip_norm)
+    for kernels in (cuda_kernels, GpuTwins(), NativeKernels(build_cpu_library())):
+        actual = clipped_sum(learner_on(kernels, model, clipping=clipping), examples, clip_norm)
+        assert relative_error(actual, expected) < 2e-5
+
+
+@pytest.mark.parametrize("family", ["bert", "lora", "gpt2"])
+def test_the_twins_operations_do_not_grow_with_the_number_of_distinct_lengths(family):
+    learner, counts = learner_on(GpuTwins(), MODELS[family](), token_budget=2000), []
+    for lengths in ([1, 15, 17, 31, 33, 45], range(1, 46, 2)):
+        with Ops() as ops:
+            learner.add_clipped_gradients(random_examples(lengths), clip_norm=1.0)
+        counts.append(ops.counts.total())
+    assert counts[1] <= counts[0]
 
 
 @pytest.mark.parametrize("family", ["bert", "gpt2"])
@@ -122,17 +179,73 @@ def test_in_bfloat16_adding_an_example_leaves_the_others_terms_alone(added, cuda
     assert learner.precision_in_use(private=True) == "bf16"
 
 
-def test_where_neighbours_change_an_examples_rounding_private_steps_run_in_float32(monkeypatch, caplog):
-    linear = torch.nn.functional.linear
+class Products(TorchDispatchMode):
+    """The shapes of those that round to bfloat16."""
 
-    def split_for_few_rows(inputs, weight, bias):
-        if len(inputs) > 40:
-            return linear(inputs, weight, bias)
-        return linear(inputs[:, :8], weight[:, :8], bias) + linear(inputs[:, 8:], weight[:, 8:])
+    def __init__(self):
+        super().__init__()
+        self.shapes = set()
+
+    def __torch_dispatch__(self, op, types, arguments=(), options=None):
+        result = op(*arguments, **options or {})
+        if "mm" in op.name() and result.dtype == torch.bfloat16:
+            self.shapes.add(tuple(each.shape for each in arguments[-2:]))
+        return result
+
+
+@pytest.mark.parametrize("family", MODELS)
+def test_in_bfloat16_every_product_has_a_shape_that_the_check_tried(family):
+    """Whatever is drawn, and even after the budget has halved."""
+    learner = BackpropLearner(MODELS[family](), CPU, token_budget=256, precision="bf16")
+    with Products() as tried:
+        assert learner.precision_in_use(private=True) == "bf16"
+    with Products() as run:
+        for learner.token_budget, lengths in [(256, [1]), (256, LENGTHS), (256, [60] * 5), (64, LENGTHS)]:
+            learner.add_clipped_gradients(random_examples(lengths), clip_norm=1.0)
+    assert run.shapes == tried.shapes
+    assert {left[0] for left, _ in run.shapes} == {128}
+
+
+@pytest.mark.parametrize("rows", [1, 127, 128, 300])
+def test_the_rows_that_fill_a_piece_reach_no_result(rows, monkeypatch):
+    """Filled with NaN, they would show in whatever they were added to."""
+    monkeypatch.setattr(torch.nn.functional, "pad", partial(torch.nn.functional.pad, value=math.nan))
+    inputs, weight, bias = torch.randn(rows, 7, requires_grad=True), torch.randn(5, 7), torch.randn(5)
+    outputs, grads = linear_in_pieces(inputs, weight, bias, 128), torch.randn(rows, 5)
+    torch.testing.assert_close(outputs, inputs @ weight.T + bias)
+    torch.testing.assert_close(torch.autograd.grad(outputs, inputs, grads)[0], grads @ weight)
+
+
+@pytest.mark.parametrize("family", ["bert", "lora"])
+def test_the_rows_that_fill_a_bucket_or_a_piece_add_nothing_to_a_norm_or_a_sum(family, cuda_kernels, monkeypatch):
+    learner, examples = learner_on(cuda_kernels, MODELS[family](), precision="bf16"), random_examples([3, 17, 20])
+    expected, pad = clipped_sum(learner, examples, 0.01), Buckets.pad
+
+    def pad_with_junk(buckets, matrix):
+        """In the queries, keys and values. An output's gradient must be padded with zeros."""
+        is_projected = matrix.dim() == 2 and matrix.shape[1] > learner.encoder.width
+        return (
+            pad(buckets, matrix) + 7 * (1 - pad(buckets, torch.ones_like(matrix)))
+            if is_projected
+            else pad(buckets, matrix)
+        )
+
+    monkeypatch.setattr(Buckets, "pad", pad_with_junk)
+    monkeypatch.setattr(torch.nn.functional, "pad", partial(torch.nn.functional.pad, value=math.nan))
+    assert expected.any()
+    assert relative_error(clipped_sum(learner, examples, 0.01), expected) < 1e-6
+
+
+def test_where_neighbours_change_an_examples_rounding_private_steps_run_in_float32(monkeypatch, caplog):
+    def split_in_later_rows(inputs, weight, bias, piece):
+        """As a kernel might that splits the sums of some of its tiles."""
+        whole = torch.nn.functional.linear(inputs, weight, bias)
+        split = torch.nn.functional.linear(inputs[:, :8], weight[:, :8], bias) + inputs[:, 8:] @ weight[:, 8:].T
+        return torch.cat([whole[:40], split[40:]])
 
     model, examples = small_model(), random_examples(LENGTHS)
     expected, clip_norm = loop_over_stock_model(model, examples)
-    monkeypatch.setattr(torch.nn.functional, "linear", split_for_few_rows)
+    monkeypatch.setattr("flip.engine.tape.linear_in_pieces", split_in_later_rows)
     learner = BackpropLearner(model, CPU, token_budget=200, precision="bf16")
     assert relative_error(clipped_sum(learner, examples, clip_norm), expected) < 1e-5
     assert "Private steps run in fp32" in caplog.text
@@ -182,9 +295,8 @@ def test_a_norm_is_not_too_low_when_rows_cancel(gap, dtype, cuda_kernels):
     inputs, grads = (each.to(cuda_kernels.device, dtype) for each in (inputs, grads - grads.mean(1, keepdim=True)))
     rows = Rows(np.full(10, 16), cuda_kernels.device, on_gpu=True)
     norms = torch.zeros(10, dtype=torch.float64, device=rows.device)
-    [gradients] = linear_gradients(
-        zero_layer(cuda_kernels, 96, 96), inputs.flatten(0, 1), grads.flatten(0, 1), rows, cuda_kernels
-    )
+    use = LinearUse(zero_layer(cuda_kernels, 96, 96), inputs.flatten(0, 1), grads.flatten(0, 1))
+    [gradients] = linear_gradients([use], rows, cuda_kernels)
     gradients.add_squared_norms(norms)
     inputs, grads = inputs.double(), grads.double()
     assert (norms >= (grads.mT @ inputs).square().sum((1, 2)) + grads.sum(1).square().sum(1)).all()
@@ -202,7 +314,7 @@ def test_an_example_with_no_finite_norm_adds_zero(family, clipping, cuda_kernels
 
 
 @pytest.mark.parametrize("options", [{}, {"clipping": "per-layer", "precision": "bf16"}], ids=["global", "per-layer"])
-@pytest.mark.parametrize("family", MODELS)
+@pytest.mark.parametrize("family", TRAINED_WHOLE)
 def test_a_step_reads_nothing_from_the_device(family, options, emulated, monkeypatch):
     """Meta tensors have no values, so anything that would wait for a GPU's fails on them."""
     meta = torch.device("meta")
@@ -210,7 +322,7 @@ def test_a_step_reads_nothing_from_the_device(family, options, emulated, monkeyp
     learner = BackpropLearner(MODELS[family]().to(meta), meta, kernels=CudaKernels(emulated.library, meta), **options)
     with Ops() as ops:
         trainer_for(learner, random_examples(LENGTHS)).step()
-    assert ops.counts["flip::add_linear_norms"] >= 9
+    assert ops.counts["flip::add_linear_norms"]
 
 
 @pytest.mark.gpu

@@ -5,7 +5,7 @@ import torch
 from flip.engine.collectors import ClippedSum
 from flip.engine.packing import Rows
 from flip.engine.parameters import Slot
-from flip.engine.rules import Embedding, Linear, linear_gradients
+from flip.engine.rules import Embedding, Linear, LinearUse, linear_gradients
 from tests.models import CPU
 
 WIDTH = 96
@@ -20,7 +20,7 @@ def linear_norms(inputs, grads, length, kernels):
     layer = Linear(*slots())
     rows = Rows(np.full(len(inputs), length), CPU)
     norms = torch.zeros(len(inputs), dtype=torch.float64)
-    for gradients in linear_gradients(layer, inputs.flatten(0, 1), grads.flatten(0, 1), rows, kernels):
+    for gradients in linear_gradients([LinearUse(layer, inputs.flatten(0, 1), grads.flatten(0, 1))], rows, kernels):
         gradients.add_squared_norms(norms)
     inputs, grads = inputs.double(), grads.double()
     return norms, (grads.mT @ inputs).square().sum((1, 2)) + grads.sum(1).square().sum(1)

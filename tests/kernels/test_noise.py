@@ -10,6 +10,7 @@ from flip.kernels import twin
 from flip.kernels.build import build_cpu_library
 from flip.kernels.interface import Noise, Update, grid_for
 from flip.kernels.native import NativeKernels
+from flip.kernels.noise import chacha20_blocks
 
 # RFC 8439, section 2.3.2.
 RFC_KEY, RFC_NONCE = bytes(range(32)), bytes.fromhex("000000090000004a00000000")
@@ -34,7 +35,7 @@ def box_muller(block):
 
 
 def test_the_twins_cipher_gives_the_rfc_block():
-    words = twin.chacha20_blocks(RFC_KEY, RFC_NONCE, torch.tensor([1]))
+    words = chacha20_blocks(RFC_KEY, [RFC_NONCE], torch.tensor([1]))
     assert (words.flatten().long() & 0xFFFFFFFF).tolist() == RFC_BLOCK_ONE
 
 
@@ -70,6 +71,19 @@ def test_the_portable_build_draws_the_same_noise():
 def test_cuda_draws_the_same_noise_as_the_cpu(cuda_kernels):
     on_cpu = draw(NativeKernels(build_cpu_library()), 300_007)
     torch.testing.assert_close(draw(cuda_kernels, len(on_cpu)), on_cpu, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(("size", "piece"), [(1, 5), (1280, 640), (2500, 701)])
+def test_draws_together_are_the_updates_draws_with_a_nonce_for_each_piece(any_kernels, size, piece):
+    """Saved `bisr` streams hold only keys, so a key must give the draw that it always gave."""
+    draws, before = [(1.0, RFC_KEY), (-0.3, bytes(32)), (2.0, bytes(range(1, 33)))], torch.randn(size)
+    expected, native = before.clone(), NativeKernels(build_cpu_library())
+    for number, part in enumerate(expected.split(piece)):
+        for coefficient, key in draws:
+            part += coefficient * draw(native, len(part), key, number.to_bytes(12, "little"), std=0.7)
+    actual = before.to(any_kernels.device)
+    any_kernels.add_draws(actual, draws, 0.7, piece)
+    torch.testing.assert_close(actual.cpu(), expected, atol=2e-5, rtol=0)
 
 
 @pytest.mark.parametrize("moments", [0, 1, 2])

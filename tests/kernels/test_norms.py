@@ -7,12 +7,12 @@ import torch
 from torch.nn import functional
 
 from flip.kernels.build import build_cpu_library
-from flip.kernels.interface import Margins
+from flip.kernels.interface import LONGEST_LIST, LayerNormRows, LinearRows, Margins, Weighing
 from flip.kernels.native import NativeKernels
 
 SHORT = [1, 1, 2, 3, 4, 15, 16, 17, 17, 33, 70]
 LONG = [1, 63, 64, 65, 131]
-NO_MARGINS = Margins(cancellation_limit=1e-3, gram_rounding=0.0, sum_rounding=0.0)
+NO_MARGINS = Margins(cancellation_limit=1e-3, sum_rounding=0.0)
 
 
 class Case:
@@ -30,17 +30,27 @@ class Case:
         return zip(*(matrix.double().split(self.lengths) for matrix in matrices), strict=True)
 
     def run(self, name, *arguments):
-        def move(value, device):
-            if isinstance(value, tuple) and not isinstance(value, Margins):
-                return tuple(move(each, device) for each in value)
-            return value.to(device) if isinstance(value, torch.Tensor) else value
+        copies = []
 
-        moved = move(arguments, self.kernels.device)
-        result = getattr(self.kernels, name)(*moved)
-        for original, changed in zip(arguments, moved, strict=True):
-            if isinstance(original, torch.Tensor):
-                original.copy_(changed)
+        def move(value, device):
+            if isinstance(value, torch.Tensor):
+                copies.append(
+                    (value, moved := torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=device))
+                )
+                return moved.copy_(value)
+            if isinstance(value, tuple | list):
+                return getattr(value, "_make", type(value))(move(each, device) for each in value)
+            return value
+
+        result = getattr(self.kernels, name)(*move(arguments, self.kernels.device))
+        for original, changed in copies:
+            original.copy_(changed)
         return move(result, "cpu")
+
+    def linear(self, widths, bias, short=None):
+        """Its output gradients are some columns of a wider matrix, as a LoRA adapter's are."""
+        grads = self.rows(widths[1] + 8)[:, 8:]
+        return LinearRows(self.rows(widths[0]), grads, bias, len(self.lengths) if short is None else short)
 
 
 @pytest.fixture(params=[torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
@@ -51,48 +61,69 @@ def case(request, any_kernels):
     return Case(any_kernels, request.param)
 
 
-def linear_truth(case, inputs, grads, bias):
+def linear_truth(case, layer):
     """Squared norms and their ceilings."""
+    inputs, grads, bias = layer[:3]
     pairs = list(case.by_example(functional.pad(inputs, (0, int(bias)), value=1), grads))
     norms = torch.stack([(g.T @ a).square().sum() for a, g in pairs])
     return norms, torch.stack([(a.norm(dim=1) @ g.norm(dim=1)).square() for a, g in pairs])
 
 
-def check_gram_norms(case, widths, bias):
-    inputs, grads = map(case.rows, widths)
-    true_norms, true_ceilings = linear_truth(case, inputs, grads, bias)
-    norms, ceilings = case.run("gram_norms", inputs, grads, case.offsets, bias)
+def check_gram_norms(case, *layers):
     tolerance = 1e-6 if case.dtype == torch.float32 else 1e-5  # tensor cores round towards zero
-    torch.testing.assert_close(ceilings, true_ceilings, rtol=tolerance, atol=0)
-    assert ((norms - true_norms).abs() < tolerance * true_ceilings).all()
+    for layer, norms, ceilings in zip(layers, *case.run("gram_norms", layers, case.offsets), strict=True):
+        true_norms, true_ceilings = linear_truth(case, layer)
+        true_norms[layer.short :] = true_ceilings[layer.short :] = 0
+        torch.testing.assert_close(ceilings, true_ceilings, rtol=tolerance, atol=0)
+        assert ((norms - true_norms).abs() <= tolerance * true_ceilings).all()
 
 
-@pytest.mark.parametrize(
-    ("lengths", "widths", "bias"),
-    [(SHORT, (1, 1), True), (SHORT, (7, 33), False), (SHORT, (530, 128), True), (LONG, (72, 65), False)],
-)
-def test_gram_norms(case, lengths, widths, bias):
-    check_gram_norms(Case(case.kernels, case.dtype, lengths), widths, bias)
+def test_gram_norms(case):
+    short, long = (Case(case.kernels, case.dtype, lengths) for lengths in (SHORT, LONG))
+    layers = [((1, 1), True), ((5, 5), True, 0), ((7, 33), False, 8), ((530, 128), True)]
+    check_gram_norms(short, *(short.linear(*each) for each in layers))
+    check_gram_norms(long, long.linear((72, 65), False))
 
 
-@pytest.mark.parametrize(("widths", "bias"), [((1, 1), True), ((64, 8), True), ((129, 70), False), ((7, 136), True)])
-def test_norms_from_the_product(case, widths, bias):
+def test_the_longest_list_of_layers(case):
+    case = Case(case.kernels, case.dtype, [2])
+    check_gram_norms(case, *(case.linear((3, 1 + number), True) for number in range(LONGEST_LIST)))
+
+
+def test_norms_from_the_product(case):
     case = Case(case.kernels, case.dtype, LONG)
-    inputs, grads = map(case.rows, widths)
-    norms, ceilings = linear_truth(case, inputs, grads, bias)
-    totals, margins = torch.ones_like(norms), NO_MARGINS._replace(sum_rounding=0.01)
-    case.run("add_linear_norms", totals, inputs, grads, case.offsets, bias, None, margins)
-    torch.testing.assert_close(totals, 1 + (norms.sqrt() + 0.01 * ceilings.sqrt()).square(), rtol=1e-5, atol=0)
+    shapes = [((1, 1), True), ((64, 8), True), ((129, 70), False), ((7, 136), True)]
+    layers = [case.linear(widths, bias, short=0) for widths, bias in shapes]
+    for layer in layers:  # so that each counts about alike
+        layer.output_grads.div_((layer.inputs.shape[1] * layer.output_grads.shape[1]) ** 0.5)
+    truths = [linear_truth(case, layer) for layer in layers]
+    expected = 1 + sum((norms.sqrt() + 0.01 * ceilings.sqrt()).square() for norms, ceilings in truths)
+    totals, gram = torch.ones_like(expected), tuple(expected.new_zeros(2, len(layers), len(LONG)))
+    case.run("add_linear_norms", totals, layers, case.offsets, gram, NO_MARGINS._replace(sum_rounding=0.01))
+    torch.testing.assert_close(totals, expected, rtol=1e-5, atol=0)
 
 
 def test_a_gram_result_is_used_unless_it_has_cancelled(case):
-    inputs, grads = case.rows(9), case.rows(5)
-    expected, _ = linear_truth(case, inputs, grads, True)
-    gram = torch.tensor([[7, 1e-2, -3, 5], [10, 100, 100, 20]], dtype=torch.float64)
-    expected[0], expected[3] = 7 + 1, 5 + 2
-    totals, margins = torch.zeros_like(expected), NO_MARGINS._replace(gram_rounding=0.1)
-    case.run("add_linear_norms", totals, inputs, grads, case.offsets, True, tuple(gram), margins)
-    torch.testing.assert_close(totals, expected, rtol=1e-5, atol=0)
+    layers = [case.linear((3, 2), False, short=0), case.linear((9, 5), True, short=4)._replace(gram_rounding=0.1)]
+    first, second = (linear_truth(case, layer)[0] for layer in layers)
+    gram = first.new_zeros(2, 2, len(first))
+    gram[:, 1, :4] = torch.tensor([[7, 1e-2, -3, 5], [10, 100, 100, 20]])
+    second[0], second[3] = 7 + 1, 5 + 2
+    totals = torch.zeros_like(first)
+    case.run("add_linear_norms", totals, layers, case.offsets, tuple(gram), NO_MARGINS)
+    torch.testing.assert_close(totals, first + second, rtol=1e-5, atol=0)
+
+
+def test_a_neighbours_nan_reaches_no_other_examples_norm(case):
+    """The twins pad examples to a common length, and the kernels pad them to a tile."""
+    case = Case(case.kernels, case.dtype, [2, 3, 5, 9])
+    layers = [case.linear((9, 5), True, short) for short in (0, 4)]
+    expected = sum(linear_truth(case, layer)[0] for layer in layers)
+    for layer in layers:
+        layer.inputs[case.owners == 2] = layer.output_grads[case.owners == 2] = expected[2] = math.nan
+    totals, gram = torch.zeros_like(expected), case.run("gram_norms", layers, case.offsets)
+    case.run("add_linear_norms", totals, layers, case.offsets, gram, NO_MARGINS)
+    torch.testing.assert_close(totals, expected, rtol=1e-5, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize(("padding_id", "width", "ids"), [(-1, 19, 6), (2, 1032, 40)])
@@ -117,14 +148,15 @@ def test_embedding_sums(case, padding_id, width, ids):
 
 
 def check_layer_norm_grads(case, width):
-    inputs, grads = case.rows(width), case.rows(width)
-    _, means, inverse_deviations = torch.native_layer_norm(inputs.float(), [width], None, None, 1e-5)
-    layer = torch.nn.LayerNorm(width).double()
-    expected = [
-        torch.cat(torch.autograd.grad(layer(x), [*layer.parameters()], g)) for x, g in case.by_example(inputs, grads)
-    ]
-    actual = case.run("layer_norm_grads", inputs, means, inverse_deviations, grads, case.offsets)
-    torch.testing.assert_close(actual, torch.stack(expected).float(), rtol=1e-5, atol=2e-5)
+    layers, expected, module = [], [], torch.nn.LayerNorm(width).double()
+    for bias in (False, True, True):
+        inputs, grads, trained = case.rows(width), case.rows(width), [module.weight, module.bias][: 1 + bias]
+        _, means, inverse_deviations = torch.native_layer_norm(inputs.float(), [width], None, None, 1e-5)
+        layers.append(LayerNormRows(inputs, means, inverse_deviations, grads, bias))
+        by_example = [torch.autograd.grad(module(x), trained, g) for x, g in case.by_example(inputs, grads)]
+        expected.append(torch.stack(list(map(torch.stack, by_example))))
+    actual = case.run("layer_norm_grads", layers, case.offsets)
+    torch.testing.assert_close(actual, torch.cat(expected, dim=1).float(), rtol=1e-5, atol=2e-5)
 
 
 @pytest.mark.parametrize("width", [19, 264])
@@ -132,22 +164,22 @@ def test_layer_norm_grads(case, width):
     check_layer_norm_grads(case, width)
 
 
-@pytest.mark.parametrize(
-    ("width", "scale", "sums"), [(19, True, True), (264, False, True), (8, True, False), (3, False, False)]
-)
-def test_weighed_rows(case, width, scale, sums):
-    matrix, totals = case.rows(width), torch.ones(width)
+def test_weighed_rows(case):
+    kinds = [(19, True, True), (8, True, False), (264, False, True), (3, False, False)]
+    weighings = [
+        Weighing(case.rows(width + 8)[:, 8:], torch.ones(width) if sums else None, scale)
+        for width, scale, sums in kinds
+    ]
     factors = torch.rand(len(case.lengths)).index_fill_(0, torch.tensor(3), 0)
-    row_factors = factors[case.owners, None].double()
-    expected, expected_totals = (
-        matrix * (row_factors if scale else row_factors.sign()),
-        1 + (matrix * row_factors).sum(0),
-    )
-    matrix[case.owners == 3] = math.nan
-    actual = case.run("weigh_rows", matrix, factors, case.owners, totals if sums else None, scale)
-    torch.testing.assert_close(actual.double(), expected, rtol=0.501 * torch.finfo(case.dtype).eps, atol=0)
-    if sums:
-        torch.testing.assert_close(totals, expected_totals.float())
+    row_factors, matrices = factors[case.owners, None].double(), [each.matrix.double() for each in weighings]
+    for each in weighings:
+        each.matrix[case.owners == 3] = math.nan
+    results = case.run("weigh_rows", weighings, factors, case.owners)
+    for (_, sums, scale), matrix, actual in zip(weighings, matrices, results, strict=True):
+        expected = matrix * (row_factors if scale else row_factors.sign())
+        torch.testing.assert_close(actual.double(), expected, rtol=0.501 * torch.finfo(case.dtype).eps, atol=0)
+        if sums is not None:
+            torch.testing.assert_close(sums, 1 + (matrix * row_factors).sum(0).float())
 
 
 def test_squares(any_kernels):
@@ -167,9 +199,11 @@ def test_clip_factors(any_kernels):
 )
 def test_the_binding_refuses_what_c_would_misread(inputs):
     with pytest.raises(ValueError, match="the kernel needs"):
-        NativeKernels(build_cpu_library()).gram_norms(inputs, torch.ones(4, 2), torch.tensor([0, 4]))
+        NativeKernels(build_cpu_library()).gram_norms(
+            [LinearRows(inputs, torch.ones(4, 2), True, 1)], torch.tensor([0, 4])
+        )
 
 
 def test_the_cpu_library_refuses_offsets_beyond_the_rows():
     with pytest.raises(RuntimeError, match="bad argument"):
-        NativeKernels(build_cpu_library()).gram_norms(torch.ones(4, 3), torch.ones(4, 2), torch.tensor([0, 5]))
+        NativeKernels(build_cpu_library()).gram_norms([LinearRows(*torch.ones(2, 4, 3), True, 1)], torch.tensor([0, 5]))

@@ -1,5 +1,6 @@
 """Builds csrc/cuda with g++ against cuda.h: as a library for the real bindings, or as a program under sanitizers."""
 
+import hashlib
 import os
 import shutil
 import struct
@@ -12,7 +13,8 @@ import torch
 
 from flip.kernels.build import SOURCES
 from flip.kernels.cuda import CudaKernels
-from flip.kernels.ops import MATRIX_TYPES
+from flip.kernels.ops import MATRIX_TYPES, TYPES
+from flip.storage import cache_home
 
 HERE = Path(__file__).parent
 SANITIZERS = {
@@ -26,43 +28,46 @@ _SECONDS_A_CALL = 300
 class Emulator:
     """A fault is the unit to build with it, a file of csrc/cuda, some text in that, and what to put in its place."""
 
-    def __init__(self, folder):
-        self._folder = folder
-        self._scheduler = self._compile("scheduler.o", "-O2", "-c", HERE / "scheduler.cpp")
-        self._objects = {}
+    def __init__(self):
+        self._folder = cache_home() / "kernels" / "emulated"
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._scheduler = self._compile("scheduler.o", [HERE / "scheduler.cpp"], "-O2", "-c")
 
     def kernels(self, sanitizer=None, fault=None):
-        flags = SANITIZERS[sanitizer] if sanitizer else []
-        units = [self._unit(source.name, sanitizer) for source in sorted((SOURCES / "cuda").glob("*.cu"))]
+        units = {source.name: self._unit(source, sanitizer) for source in sorted((SOURCES / "cuda").glob("*.cu"))}
         if fault:
             unit, *change = fault
             # First, so that the linker takes its copy of any inline function.
-            units = [self._unit(unit, sanitizer, tuple(change)), *(each for each in units if unit not in each.name)]
+            del units[unit]
+            units = {unit: self._faulty_unit(unit, sanitizer, *change), **units}
+        objects = [*units.values(), self._scheduler]
         if not sanitizer:
-            return CudaKernels(self._compile("kernels.so", "-shared", *units, self._scheduler))
-        return ServedKernels(
-            self._compile("server", *flags, f"-I{SOURCES}", HERE / "server.cpp", *units, self._scheduler)
-        )
+            return CudaKernels(self._compile("kernels.so", objects, "-shared"))
+        return ServedKernels(self._compile("server", [HERE / "server.cpp", *objects], *SANITIZERS[sanitizer]))
 
-    def _unit(self, unit, sanitizer, change=None):
-        if (key := (unit, sanitizer, change)) not in self._objects:
-            sources = self._changed_sources(*change) if change else SOURCES
-            flags = ["-Og", *SANITIZERS[sanitizer]] if sanitizer else ["-O1"]
-            source = ["-include", HERE / "cuda.h", "-x", "c++", sources / "cuda" / unit]
-            self._objects[key] = self._compile(f"{unit}.o", "-c", *flags, *source)
-        return self._objects[key]
+    def _unit(self, source, sanitizer, sources=SOURCES):
+        flags = ["-Og", *SANITIZERS[sanitizer]] if sanitizer else ["-O1"]
+        return self._compile(f"{source.name}.o", [source], "-c", *flags, "-includecuda.h", "-xc++", sources=sources)
 
-    def _changed_sources(self, name, old, new):
-        sources = shutil.copytree(SOURCES, Path(tempfile.mkdtemp(dir=self._folder), "csrc"))
-        text = (sources / "cuda" / name).read_text()
-        assert text.count(old) == 1, f"{name} no longer has one place for this fault"
-        (sources / "cuda" / name).write_text(text.replace(old, new))
-        return sources
+    def _faulty_unit(self, unit, sanitizer, name, old, new):
+        with tempfile.TemporaryDirectory() as folder:
+            sources = shutil.copytree(SOURCES, Path(folder, "csrc"))
+            text = (sources / "cuda" / name).read_text()
+            assert text.count(old) == 1, f"{name} no longer has one place for this fault"
+            (sources / "cuda" / name).write_text(text.replace(old, new))
+            return self._unit(sources / "cuda" / unit, sanitizer, sources)
 
-    def _compile(self, name, *arguments):
-        output = Path(tempfile.mkdtemp(dir=self._folder), name)
-        result = subprocess.run(["g++", *_FLAGS, *arguments, "-o", output], capture_output=True, text=True, check=False)
-        assert not result.returncode, result.stderr
+    def _compile(self, name, inputs, *flags, sources=SOURCES):
+        """What is built is kept, under a name that follows from the flags, the inputs and every header."""
+        headers = [HERE / "cuda.h", *sorted(sources.glob("*.h")), *sorted(sources.glob("cuda/*.cuh"))]
+        digest = hashlib.sha256(b"".join([repr((_FLAGS, flags)).encode(), *map(Path.read_bytes, headers + inputs)]))
+        output = self._folder / f"{digest.hexdigest()[:16]}-{name}"
+        if not output.exists():
+            with tempfile.TemporaryDirectory(dir=self._folder) as folder:  # another process may be building it too
+                command = ["g++", *_FLAGS, f"-I{HERE}", f"-I{sources}", *flags, *inputs, "-o", Path(folder, name)]
+                result = subprocess.run(command, capture_output=True, text=True, check=False)
+                assert not result.returncode, result.stderr
+                Path(folder, name).replace(output)
         return output
 
 
@@ -75,40 +80,50 @@ class ServedKernels(CudaKernels):
 
     def __init__(self, program):
         self.device = torch.device("cpu")
-        self._report = program.with_name("report")
+        self._report = tempfile.TemporaryFile("w+")  # noqa: SIM115
         options = {"ASAN_OPTIONS": "detect_leaks=0:symbolize=0", "TSAN_OPTIONS": "halt_on_error=1:symbolize=0"}
-        with self._report.open("w") as report:
-            self._server = subprocess.Popen(
-                [program], stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=report, env=os.environ | options
-            )
+        self._server = subprocess.Popen(
+            [program], stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._report, env=os.environ | options
+        )
 
     def close(self):
         self._server.kill()
         self._server.communicate()
+        self._report.close()
 
     def _call(self, name, *arguments):
-        buffers = [_bytes_of(each) for each in arguments if isinstance(each, torch.Tensor)]
+        buffers = []
+        pairs = zip([*TYPES[name], "Tensor?"], [*arguments, None], strict=True)  # the last is the stream
+        request = b"".join([f"{name}\n".encode(), *(_encode(*pair, buffers) for pair in pairs)])
         watchdog = threading.Timer(_SECONDS_A_CALL, self._server.kill)
         watchdog.start()
         try:
-            self._server.stdin.write(b"".join([f"{name}\n".encode(), *map(_encode, (*arguments, None))]))
+            self._server.stdin.write(request)
             self._server.stdin.flush()
             status = self._server.stdout.read(8)
         finally:
             watchdog.cancel()
         if not status:
-            raise Caught(self._report.read_text())
+            self._report.seek(0)
+            raise Caught(self._report.read())
         assert status == bytes(8)
         for buffer in buffers:
             self._server.stdout.readinto(buffer)
 
 
-def _bytes_of(tensor):
-    return tensor.view(-1).view(torch.uint8).numpy()
-
-
-def _encode(value):
-    if not isinstance(value, torch.Tensor):
-        return struct.pack("d" if isinstance(value, float) else "q", -1 if value is None else value)
-    shape = struct.pack("3q", *value.shape, MATRIX_TYPES[value.dtype]) if value.dim() == 2 else b""
-    return struct.pack("q", value.nbytes) + _bytes_of(value).tobytes() + shape
+def _encode(kind, value, buffers):
+    """Adds to `buffers` the memory that the reply is to overwrite."""
+    if kind in ("int", "float"):
+        return struct.pack("q" if kind == "int" else "d", value)
+    if kind in ("int[]", "float[]"):
+        return _encode("Tensor", torch.tensor(value, dtype=torch.int64 if kind == "int[]" else torch.float64), buffers)
+    if kind.endswith("[]"):
+        each_kind = "Tensor" if kind == "Tensor[]" else "pointer"
+        return struct.pack("q", len(value)) + b"".join(_encode(each_kind, each, buffers) for each in value)
+    if value is None:
+        return struct.pack("q", -1)
+    span = 1 + sum((size - 1) * stride for size, stride in zip(value.shape, value.stride(), strict=True))
+    buffers.append(value.as_strided([span], [1]).view(torch.uint8).numpy())
+    is_matrix = value.dim() == 2 and kind != "pointer"
+    fields = struct.pack("4q", *value.shape, value.stride(0), MATRIX_TYPES[value.dtype]) if is_matrix else b""
+    return struct.pack("q", buffers[-1].nbytes) + buffers[-1].tobytes() + fields

@@ -15,6 +15,7 @@ extern "C" {
 [[gnu::weak]] void __tsan_release(void* object);
 [[gnu::weak]] void __tsan_acquire(void* object);
 long emulated_launches = 0;
+bool emulated_kernels_are_stubs = false;  // launches are then only counted
 }
 
 dim3 threadIdx, blockIdx, gridDim;
@@ -128,7 +129,9 @@ void require(bool condition, const char* what) {
 
 void run_grid(unsigned blocks, unsigned threads, void (*body)(void*), void* context) {
   require(threads == kThreads, "a block must have 128 threads");
-  if (emulated_launches++ == 0)
+  ++emulated_launches;
+  if (emulated_kernels_are_stubs) return;
+  if (!kernel)
     for (int number = 0; number < kThreads; ++number) create_fibre(number);
   if (__tsan_get_current_fiber) fibres[kHost].sanitizer = __tsan_get_current_fiber();
   kernel = body, kernel_context = context, gridDim = blocks;

@@ -1,7 +1,8 @@
 // Runs the functions of flip.h for a test in another process, as the sanitizers need a program of their own.
 //
 // A request is a name and then the arguments. Each buffer is a size, -1 for null, and its bytes; it gets an allocation
-// of exactly that size. The reply is the status and then every buffer's bytes.
+// of exactly that size. A list of matrices or of buffers is a count and then each of them.
+// The reply is the status and then every buffer's bytes.
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -13,14 +14,20 @@
 static struct {
   void* data;
   int64_t size;
-} buffers[16];
+} buffers[256];
 static int buffer_count;
 
 template <typename T>
 static T read() {
+  using Element = std::remove_const_t<std::remove_pointer_t<T>>;
   T value;
   if constexpr (std::is_same_v<T, FlipMatrix>) {
-    value = {read<void*>(), read<int64_t>(), read<int64_t>(), read<int64_t>()};
+    value = {read<void*>(), read<int64_t>(), read<int64_t>(), read<int64_t>(), read<int64_t>()};
+  } else if constexpr (std::is_same_v<Element, FlipMatrix> || std::is_pointer_v<Element>) {
+    const int64_t count = read<int64_t>();
+    Element* list = new Element[count];
+    for (int64_t i = 0; i < count; ++i) list[i] = read<Element>();
+    value = list;
   } else if constexpr (std::is_pointer_v<T>) {
     const int64_t size = read<int64_t>();
     if (size < 0) return nullptr;
@@ -56,6 +63,7 @@ static void serve(int (*function)(Parameters...)) {
 int main() {
   for (char name[64]; fgets(name, sizeof name, stdin);) {
     SERVE(update);
+    SERVE(add_draws);
     SERVE(gram_norms);
     SERVE(embedding_norms);
     SERVE(layer_norm_grads);

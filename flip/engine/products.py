@@ -1,0 +1,51 @@
+"""Matrix products of one fixed shape, however many rows there are.
+
+cuBLAS chooses its kernel by a product's shape, and kernels round differently. So rows go through in pieces of a public
+size, the last one padded with zeros, and what else was drawn has no say in which kernel an example's rows meet.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+# A piece of this many rows starts on a multiple of 256 bytes, which is the most alignment that cuBLAS looks at.
+_ALIGNED_ROWS = 128
+# Fewer would waste more on padding, and more would leave a GPU waiting for Python.
+_PIECES_IN_A_BUDGET = 8
+
+
+def piece_for(token_budget: int) -> int:
+    return max(1, token_budget // (_PIECES_IN_A_BUDGET * _ALIGNED_ROWS)) * _ALIGNED_ROWS
+
+
+def linear_in_pieces(inputs: Tensor, weight: Tensor, bias: Tensor | None, piece: int) -> Tensor:
+    """In the backward pass too. Only `inputs` gets a gradient, and no padding row leaves this file."""
+    outputs: Tensor = _LinearInPieces.apply(inputs, weight, bias, piece)
+    return outputs
+
+
+class _LinearInPieces(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, piece: int) -> Tensor:
+        ctx.weight, ctx.piece = weight, piece
+        return _product(inputs, weight.T, bias, piece)
+
+    @staticmethod
+    def backward(ctx: Any, output_grads: Tensor) -> tuple[Tensor | None, ...]:
+        weight, ctx.weight = ctx.weight, None
+        return _product(output_grads, weight, None, ctx.piece), None, None, None
+
+
+def _product(left: Tensor, right: Tensor, bias: Tensor | None, piece: int) -> Tensor:
+    rows, parts = left.shape[0], list(left.contiguous().split(piece))
+    if missing := -rows % piece:
+        parts[-1] = functional.pad(parts[-1], (0, 0, 0, missing))
+    result = left.new_empty(rows + missing, right.shape[1])
+    for part, own in zip(parts, result.split(piece), strict=True):
+        if bias is None:
+            torch.mm(part, right, out=own)
+        else:
+            torch.addmm(bias, part, right, out=own)
+    return result[:rows]
