@@ -79,6 +79,17 @@ int flip_layer_norm_grads(const FlipMatrix* inputs, float* const* means, float* 
 
 const char* flip_status_text(int status);
 
+// The next two are in the CPU library only. There is a query for each token, or one for each example.
+
+// Scaled dot-product attention within each example.
+int flip_attend(FlipMatrix queries, FlipMatrix keys, FlipMatrix values, const int64_t* offsets, int64_t examples,
+                int64_t heads, FlipMatrix outputs, void* stream);
+
+// Writes its gradients. The attention weights are found again.
+int flip_attend_backward(FlipMatrix queries, FlipMatrix keys, FlipMatrix values, const int64_t* offsets,
+                         int64_t examples, int64_t heads, FlipMatrix output_grads, FlipMatrix query_grads,
+                         FlipMatrix key_grads, FlipMatrix value_grads, void* stream);
+
 // The rest is in the CUDA library only: on a CPU the twins are as fast, and may branch on values at no cost.
 
 // Adds to `totals` an upper bound on each example's squared norm for all the linear layers, given flip_gram_norms'

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import compress
 from typing import Any
 
 import torch
@@ -10,6 +9,11 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from flip.engine.packing import Buckets, Rows
+from flip.kernels import load_kernels
+from flip.kernels.native import NativeKernels
+
+# On longer examples torch's attention is faster than the CPU library's.
+LONGEST_FOR_NATIVE = 96
 
 
 def attend(projected: Tensor, rows: Rows, heads: int, masks: list[Tensor | None] | None = None) -> Tensor:
@@ -17,65 +21,83 @@ def attend(projected: Tensor, rows: Rows, heads: int, masks: list[Tensor | None]
 
     `masks` take the place of the buckets' own. One that is not boolean is added to the scores, and may be trained.
     """
-    dtype = projected.dtype
-    if masks:
-        masks = [mask.to(dtype) if mask is not None and mask.is_floating_point() else mask for mask in masks]
-    masks = masks or rows.buckets.additive_masks(dtype)
-    outputs: Tensor = _SelfAttention.apply(rows.buckets, heads, projected, *masks)
-    return outputs
+    is_plain = all(mask is None for mask in masks or ()) and rows.lengths[-1] <= LONGEST_FOR_NATIVE
+    if is_plain and (kernels := _cpu_library(projected, rows)):
+        return _attend_natively(kernels, rows, heads, projected)
+    buckets = rows.buckets
+    parts = _ByHead.apply(projected, buckets, heads, 3)
+    groups = zip(parts[::3], parts[1::3], parts[2::3], masks or buckets.additive_masks(projected.dtype), strict=True)
+    return buckets.join([_attend_group(*group) for group in groups]).flatten(1)
 
 
 def attend_causally(queries: Tensor, keys: Tensor, values: Tensor, rows: Rows, scale: float | None) -> Tensor:
     """Each is rows x heads x width. No token sees a later one, so padding needs no mask."""
-    if (sharing := queries.shape[1] // keys.shape[1]) > 1:
+    heads = queries.shape[1]
+    if (sharing := heads // keys.shape[1]) > 1:
         keys, values = (each[:, :, None].expand(-1, -1, sharing, -1).flatten(1, 2) for each in (keys, values))
-    groups = zip(*map(rows.buckets.split, (queries, keys, values)), strict=True)
-    return rows.buckets.join([_attend_group(*group, is_causal=True, scale=scale) for group in groups])
+    parts = [[group.transpose(1, 2) for group in rows.buckets.split(each)] for each in (queries, keys, values)]
+    return rows.buckets.join([_attend_group(*group, is_causal=True, scale=scale) for group in zip(*parts, strict=True)])
 
 
 def attend_once(queries: Tensor, projected: Tensor, rows: Rows, heads: int) -> Tensor:
     """The attention output for one query an example, from rows that hold a key and a value side by side."""
-    if not rows.on_gpu and queries.dtype != torch.bfloat16:
-        return _attend_once_by_rows(queries, projected, rows, heads)
+    if kernels := _cpu_library(projected, rows):
+        return _attend_natively(kernels, rows, heads, queries, projected)
     buckets = rows.buckets
-    own_queries, masks = (
-        queries.unflatten(1, (1, heads, -1)).split(buckets.counts),
-        buckets.additive_masks(queries.dtype),
-    )
-    groups = zip(own_queries, buckets.split(projected), masks, strict=True)
-    outputs = [
-        _attend_group(query, *group.unflatten(2, (2, heads, -1)).unbind(2), attn_mask=mask)
-        for query, group, mask in groups
-    ]
-    return torch.cat(outputs).flatten(1)
+    own_queries = queries.unflatten(1, (1, heads, -1)).transpose(1, 2).split(buckets.counts)
+    parts = _ByHead.apply(projected, buckets, heads, 2)
+    groups = zip(own_queries, parts[::2], parts[1::2], buckets.additive_masks(queries.dtype), strict=True)
+    return torch.cat([_attend_group(*group) for group in groups]).flatten(1)
 
 
-def _attend_once_by_rows(queries: Tensor, projected: Tensor, rows: Rows, heads: int) -> Tensor:
-    """All lengths at once, which suits a CPU. A GPU would add the rows in no fixed order."""
-    keys, values = projected.unflatten(1, (2, heads, -1)).unbind(1)
-    queries = queries.unflatten(1, (heads, -1)) * keys.shape[-1] ** -0.5
-    scores = (queries.index_select(0, rows.owners) * keys).sum(-1)
-    peaks = torch.segment_reduce(scores.detach(), "max", offsets=rows.offsets, unsafe=True)
-    weights = (scores - peaks[rows.owners]).exp().unsqueeze(-1)
-    totals = weights.new_zeros(len(rows), heads, 1).index_add(0, rows.owners, weights)
-    return torch.zeros_like(queries).index_add(0, rows.owners, weights * values).div(totals).flatten(1)
-
-
-def _attend_group(*queries_keys_values: Tensor, **options: Any) -> Tensor:
-    """Each of them, and the result, is examples x length x heads x width."""
-    parts = [part.transpose(1, 2) for part in queries_keys_values]
+def _attend_group(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None = None, **options: Any) -> Tensor:
+    """Each of the three is examples x heads x length x width. The result is examples x length x heads x width."""
+    inputs = [queries, keys, values]
+    if mask is not None:
+        inputs.append(mask.to(queries.dtype) if mask.is_floating_point() else mask)
     function = partial(scaled_dot_product_attention, **options)
-    outputs: Tensor = _InFixedOrder.apply(function, *parts) if parts[0].dtype == torch.bfloat16 else function(*parts)
+    outputs: Tensor = _InFixedOrder.apply(function, *inputs) if queries.dtype == torch.bfloat16 else function(*inputs)
     return outputs.transpose(1, 2)
 
 
+class _ByHead(torch.autograd.Function):
+    """Cuts packed rows into each bucket's queries, keys and values, or however many parts a row holds.
+
+    Autograd would take a dozen steps to cut out a bucket's, and copy their gradients twice.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, matrix: Tensor, buckets: Buckets, heads: int, parts: int) -> tuple[Tensor, ...]:
+        padded = buckets.pad(matrix.contiguous())
+        ctx.layout = padded.shape, buckets, heads, parts
+        return _views_by_head(padded, buckets, heads, parts)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        shape, buckets, heads, parts = ctx.layout
+        padded = grads[0].new_empty(shape)
+        torch._foreach_copy_(_views_by_head(padded, buckets, heads, parts), grads)
+        return buckets.unpad(padded), None, None, None
+
+
+def _views_by_head(padded: Tensor, buckets: Buckets, heads: int, parts: int) -> tuple[Tensor, ...]:
+    """Each is examples x heads x length x width."""
+    row, start, views = padded.shape[1], int(padded.storage_offset()), []
+    width = row // (parts * heads)
+    for count, length in buckets.runs:
+        shape, strides = (count, heads, length, width), (length * row, width, row, 1)
+        views += [padded.as_strided(shape, strides, start + part * heads * width) for part in range(parts)]
+        start += count * length * row
+    return tuple(views)
+
+
 class _InFixedOrder(torch.autograd.Function):
-    """A function whose backward pass goes through `_gradients`."""
+    """Left to itself, a GPU splits attention's backward sums by the number of examples, and so rounds them by it."""
 
     @staticmethod
     def forward(ctx: Any, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
         with torch.enable_grad():
-            leaves = [each.detach().requires_grad_() for each in inputs]
+            leaves = [each.detach().requires_grad_(each.requires_grad) for each in inputs]
             ctx.graph = function(*leaves), leaves
         outputs: Tensor = ctx.graph[0].detach()
         return outputs
@@ -83,59 +105,45 @@ class _InFixedOrder(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, output_grads: Tensor) -> tuple[Tensor | None, ...]:
         (outputs, leaves), ctx.graph = ctx.graph, None
-        return None, *_gradients([outputs], leaves, [output_grads])
+        previous = torch.get_deterministic_debug_mode()
+        torch.set_deterministic_debug_mode("error")
+        try:
+            grads = iter(torch.autograd.grad(outputs, [leaf for leaf in leaves if leaf.requires_grad], output_grads))
+        finally:
+            torch.set_deterministic_debug_mode(previous)
+        return None, *(next(grads) if leaf.requires_grad else None for leaf in leaves)
 
 
-class _SelfAttention(torch.autograd.Function):
-    """All the buckets as one step of the backward pass.
+def _cpu_library(projected: Tensor, rows: Rows) -> NativeKernels | None:
+    if rows.on_gpu or projected.dtype != torch.float32:
+        return None
+    kernels = load_kernels(rows.device, torch.float32)
+    return kernels if isinstance(kernels, NativeKernels) else None
 
-    Autograd would take a dozen steps to cut out each bucket's queries, keys and values, and copy their gradients twice.
-    """
 
+def _attend_natively(kernels: NativeKernels, rows: Rows, heads: int, *matrices: Tensor) -> Tensor:
+    """The matrices, side by side, hold the queries, the keys and the values."""
+    if not any(matrix.requires_grad for matrix in matrices):
+        return kernels.attend(_three_parts(matrices), rows.offsets, heads)
+    outputs: Tensor = _NativeAttention.apply(kernels, rows, heads, *matrices)
+    return outputs
+
+
+class _NativeAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, buckets: Buckets, heads: int, projected: Tensor, *masks: Tensor | None) -> Tensor:
-        parts = _by_head(buckets.pad(projected.detach().contiguous()), buckets, heads, 3)
-        own_masks = [
-            mask.detach().requires_grad_() if mask is not None and mask.requires_grad else mask for mask in masks
-        ]
-        with torch.set_grad_enabled(is_trained := any(ctx.needs_input_grad)):
-            for part in parts:
-                part.requires_grad_(is_trained)
-            outputs = list(map(scaled_dot_product_attention, parts[::3], parts[1::3], parts[2::3], own_masks))
-        ctx.graph = buckets, heads, parts, own_masks, outputs
-        return buckets.join([each.detach().transpose(1, 2) for each in outputs]).flatten(1)
+    def forward(ctx: Any, kernels: NativeKernels, rows: Rows, heads: int, *matrices: Tensor) -> Tensor:
+        ctx.settings = kernels, rows, heads
+        ctx.save_for_backward(*matrices)
+        return kernels.attend(_three_parts(matrices), rows.offsets, heads)
 
     @staticmethod
     def backward(ctx: Any, output_grads: Tensor) -> tuple[Tensor | None, ...]:
-        (buckets, heads, parts, masks, outputs), ctx.graph = ctx.graph, None
-        padded, trained = buckets.pad(output_grads.contiguous()), ctx.needs_input_grad[3:]
-        grads = _gradients(outputs, [*parts, *compress(masks, trained)], _by_head(padded, buckets, heads, 1))
-        input_grads = padded.new_empty(padded.shape[0], 3 * padded.shape[1])
-        torch._foreach_copy_(_by_head(input_grads, buckets, heads, 3), grads[: len(parts)])
-        mask_grads = iter(grads[len(parts) :])
-        return None, None, buckets.unpad(input_grads), *(next(mask_grads) if each else None for each in trained)
+        (kernels, rows, heads), parts = ctx.settings, _three_parts(ctx.saved_tensors)
+        grads = [matrix.new_empty(matrix.shape) for matrix in ctx.saved_tensors]
+        kernels.attend_backward(parts, rows.offsets, heads, output_grads.contiguous(), _three_parts(grads))
+        return None, None, None, *grads
 
 
-def _by_head(padded: Tensor, buckets: Buckets, heads: int, parts: int) -> list[Tensor]:
-    """Views of shape examples x heads x length x width: for each bucket, one of each part that a row holds."""
-    row, start, views = padded.shape[1], int(padded.storage_offset()), []
-    width = row // (parts * heads)
-    for count, length in buckets.runs:
-        shape, strides = (count, heads, length, width), (length * row, width, row, 1)
-        views += [padded.as_strided(shape, strides, start + part * heads * width) for part in range(parts)]
-        start += count * length * row
-    return views
-
-
-def _gradients(
-    outputs: Sequence[Tensor], leaves: Sequence[Tensor], output_grads: Sequence[Tensor]
-) -> tuple[Tensor, ...]:
-    """Left to itself, a GPU splits attention's backward sums by the number of examples, and so rounds them by it."""
-    if outputs[0].dtype != torch.bfloat16:
-        return torch.autograd.grad(outputs, leaves, output_grads)
-    previous = torch.get_deterministic_debug_mode()
-    torch.set_deterministic_debug_mode("error")
-    try:
-        return torch.autograd.grad(outputs, leaves, output_grads)
-    finally:
-        torch.set_deterministic_debug_mode(previous)
+def _three_parts(matrices: Sequence[Tensor]) -> list[Tensor]:
+    width = sum(matrix.shape[1] for matrix in matrices) // 3
+    return [part for matrix in matrices for part in matrix.contiguous().split(width, dim=1)]

@@ -104,6 +104,28 @@ class NativeKernels(TorchKernels):
         self._call("layer_norm_grads", *lists, len(layers), *self._packing(offsets), grads.flatten(1))
         return grads
 
+    def attend(self, parts: Sequence[Tensor], offsets: Tensor, heads: int) -> Tensor:
+        """Only on a CPU. `parts` are the queries, for each token or for each example, the keys and the values."""
+        outputs = parts[0].new_empty(parts[0].shape)
+        self._call("attend", *self._attention(parts), *self._packing(offsets), heads, outputs)
+        return outputs
+
+    def attend_backward(
+        self, parts: Sequence[Tensor], offsets: Tensor, heads: int, output_grads: Tensor, grads: Sequence[Tensor]
+    ) -> None:
+        """Write the gradients of `parts` to `grads`."""
+        self._checked(output_grads, parts[0].shape, torch.float32)
+        if [each.shape for each in grads] != [each.shape for each in parts]:
+            raise ValueError("the kernel needs a gradient of each part's shape")
+        packing = *self._packing(offsets), heads
+        self._call("attend_backward", *self._attention(parts), *packing, output_grads, *self._attention(grads))
+
+    def _attention(self, parts: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        queries, keys, values = parts
+        if not queries.shape[1] == keys.shape[1] == values.shape[1]:
+            raise ValueError("the kernel needs queries, keys and values of one width")
+        return *self._matrices(queries), *self._matrices(keys, values)
+
     def _call(self, name: str, *arguments: object) -> None:
         getattr(torch.ops.flip, name).default(str(self.library), *arguments)
 

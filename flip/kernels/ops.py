@@ -19,6 +19,7 @@ MATRIX_TYPES = {torch.float32: 0, torch.bfloat16: 1}
 
 _NORMS = "Tensor(a!)? partials, int parts, Tensor(b!) squared_norms, Tensor(c!) ceilings"
 _LAYERS = "Tensor[] inputs, Tensor[] output_grads, int[] biases, int[] shorts"
+_ATTENTION = "Tensor queries, Tensor keys, Tensor values, Tensor offsets, int examples, int heads"
 SCHEMAS = {
     "update": "Tensor(a!) weights, Tensor(b!) gradient, Tensor(c!)? first_moment, Tensor(d!)? second_moment, "
     "int count, Tensor update",
@@ -27,6 +28,9 @@ SCHEMAS = {
     "embedding_norms": f"Tensor ids, Tensor output_grads, Tensor offsets, int examples, int padding_id, {_NORMS}",
     "layer_norm_grads": "Tensor[] inputs, Tensor?[] means, Tensor?[] inverse_deviations, Tensor[] output_grads, "
     "int[] biases, int count, Tensor offsets, int examples, Tensor(a!) grads",
+    "attend": f"{_ATTENTION}, Tensor(a!) outputs",
+    "attend_backward": f"{_ATTENTION}, Tensor output_grads, Tensor(a!) query_grads, Tensor(b!) key_grads, "
+    "Tensor(c!) value_grads",
     "add_linear_norms": f"Tensor(a!) totals, {_LAYERS}, float[] gram_roundings, int count, Tensor offsets, "
     "int examples, Tensor squared_norms, Tensor ceilings, float cancellation_limit, float sum_rounding, "
     "Tensor(b!) partials, int[] parts",

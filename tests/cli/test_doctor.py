@@ -8,7 +8,7 @@ from flip.cli.main import app
 from flip.kernels import load_kernels
 from flip.kernels.native import NativeKernels
 
-CPU_KERNELS = ["gram_norms", "embedding_norms", "layer_norm_grads", "update"]
+CPU_KERNELS = ["gram_norms", "embedding_norms", "layer_norm_grads", "update", "add_draws"]
 
 
 @pytest.fixture(autouse=True)
