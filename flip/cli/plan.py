@@ -136,7 +136,7 @@ def _bases(
     from flip.federation.correlation import settle_noise
     from flip.mechanism import check_positive
     from flip.planner.advice import fitted_options
-    from flip.planner.forecast import read_shape
+    from flip.planner.costs import read_shape
     from flip.planner.options import Option
 
     if tokens is not None:

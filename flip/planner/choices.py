@@ -1,21 +1,27 @@
-"""What a choice would mean, before anything runs. It reads sizes, never examples, and spends nothing."""
+"""What a resolved run means for privacy, before it starts. A size is what a client declares, with what it holds out."""
 
+import math
 from collections.abc import Iterator
 from decimal import ROUND_FLOOR, Context
 from typing import get_args
 
-from flip.accounting.risk import detection_rate, epsilon_for_detection
+from scipy.special import ndtri
+
+from flip.accounting import gaussian
+from flip.accounting.guarantee import epsilon_released
+from flip.accounting.risk import FALSE_ALARMS, detection_rate, epsilon_for_detection
 from flip.config import RunConfig
 from flip.errors import InputError
 from flip.mechanism import Accountant, PrivacyPlan
+from flip.protocol.hold_out import score_shares
 from flip.protocol.training_request import Terms
 
 MOST_ROUNDS_SHOWN = 8
 
 
-def plan_of(config: RunConfig, client: int, examples: int) -> PrivacyPlan:
+def plan_of(config: RunConfig, client: int, size: int) -> PrivacyPlan:
     """The same calibration that the client will do for itself."""
-    plan = Terms.from_config(config, client).plan(examples)
+    plan = Terms.from_config(config, client).plan(size)
     if not isinstance(plan, PrivacyPlan):
         raise ValueError("a run without privacy has no privacy plan")
     return plan
@@ -32,34 +38,42 @@ def epsilon_within(detection: float, config: RunConfig, sizes: list[int]) -> flo
         epsilon_for_detection(detection, mechanism=config.mechanism(), schedule=schedule, delta=config.delta)
         for schedule in map(terms.schedule, set(sizes))
     )
+    if terms.centre or terms.scores:  # they are not sampled, and so reveal more than steps do at the same epsilon
+        separation = float(ndtri(detection) - ndtri(FALSE_ALARMS))
+        epsilon = min(epsilon, 0.999 * gaussian.epsilon(1 / separation, delta=config.delta))
     return float(Context(prec=3, rounding=ROUND_FLOOR).create_decimal(epsilon))
 
 
-def epsilon_by_round(config: RunConfig, client: int, examples: int) -> dict[int, float]:
+def epsilon_by_round(config: RunConfig, client: int, size: int) -> dict[int, float]:
     """If the client is chosen every time. A long run gives some of its rounds."""
-    terms, plan = Terms.from_config(config, client), plan_of(config, client, examples)
-    rounds = sorted({-(-config.rounds * part // MOST_ROUNDS_SHOWN) for part in range(MOST_ROUNDS_SHOWN + 1)})
-    return {
-        round: terms.receipt(plan, client=client, round=round, steps=round * terms.steps_a_round(examples)).epsilon or 0
-        for round in rounds
-    }
+    terms, plan = Terms.from_config(config, client), plan_of(config, client, size)
+    shares, spent = score_shares(config.rounds) if terms.scores else {}, {0: 0.0}
+    for round in sorted(
+        {math.ceil(config.rounds * part / MOST_ROUNDS_SHOWN) for part in range(1, MOST_ROUNDS_SHOWN + 1)}
+    ):
+        share = sum(share for after, share in shares.items() if after <= round)
+        steps = round * terms.steps_a_round(size)
+        spent[round] = epsilon_released(plan, steps=steps, centred=terms.centre, score_share=share, delta=config.delta)
+    return spent
 
 
-def by_accountant(config: RunConfig, client: int, examples: int) -> Iterator[tuple[Accountant, PrivacyPlan | None]]:
+def by_accountant(config: RunConfig, client: int, size: int) -> Iterator[tuple[Accountant, PrivacyPlan | None]]:
     """Each accountant's plan for the same budget, with its own sampler; None where it cannot prove the budget."""
     sampler = None if config.noise == "independent" else config.sampler
     for accountant in get_args(Accountant):
         try:
-            yield accountant, plan_of(config.replace(accountant=accountant, sampler=sampler), client, examples)
+            yield accountant, plan_of(config.replace(accountant=accountant, sampler=sampler), client, size)
         except InputError:
             yield accountant, None
 
 
-def by_batch_size(config: RunConfig, client: int, examples: int) -> Iterator[PrivacyPlan]:
-    """Plans from a quarter to four times the batch size, for the same budget and epochs."""
-    chosen = Terms.from_config(config, client).schedule(examples).batch_size
-    for batch_size in sorted({min(examples, max(1, int(chosen * 2.0**power))) for power in range(-2, 3)}):
+def by_batch_size(config: RunConfig, client: int, size: int) -> Iterator[PrivacyPlan]:
+    """Plans from a quarter to four times the batch size, for the same budget and rounds."""
+    chosen = Terms.from_config(config, client).schedule(size)
+    for batch_size in sorted(
+        {min(chosen.examples, max(1, int(chosen.batch_size * 2.0**power))) for power in range(-2, 3)}
+    ):
         try:
-            yield plan_of(config.replace(batch_size=batch_size, sample_rate=None), client, examples)
+            yield plan_of(config.replace(batch_size=batch_size, sample_rate=None), client, size)
         except InputError:
             continue

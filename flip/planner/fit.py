@@ -12,7 +12,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, ValidationError, model_v
 from flip.config import RunConfig
 from flip.config.record import Record
 from flip.errors import InputError
-from flip.planner.forecast import Shape
+from flip.planner.costs import Shape
 from flip.planner.surface import Surface, Values
 
 FIT_FILE = "fit.json"

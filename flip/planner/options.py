@@ -13,7 +13,7 @@ from flip.config import RunConfig
 from flip.errors import InputError
 from flip.mechanism import MAX_STEPS, Banded, PrivacyPlan, Schedule, check_positive
 from flip.planner.choices import plan_of
-from flip.planner.forecast import Forecast, Shape, Work, forecast_work
+from flip.planner.costs import Forecast, Shape, Work, forecast_work
 from flip.protocol.training_request import Terms
 
 SMALLEST_BATCH = 64

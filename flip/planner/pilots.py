@@ -26,6 +26,7 @@ from flip.engine.trainer import Trainer
 from flip.errors import Divergence, InputError, RunError
 from flip.mechanism import PrivacyPlan, Schedule, check_positive
 from flip.models.checkpoint import Checkpoint
+from flip.planner.costs import read_shape
 from flip.planner.fit import (
     FEWEST_RATIOS,
     FEWEST_ROUNDS,
@@ -36,7 +37,6 @@ from flip.planner.fit import (
     Variant,
     learning_settings,
 )
-from flip.planner.forecast import read_shape
 from flip.protocol.messages import Weights
 from flip.server.algorithms import FedAvg, NotFinite
 from flip.server.global_model import GlobalModel

@@ -7,8 +7,8 @@ import flip
 from flip.cli.main import app
 from flip.planner import advice, pilots, validation
 from flip.planner.choices import plan_of
+from flip.planner.costs import read_shape
 from flip.planner.fit import read_fit, shipped_fit
-from flip.planner.forecast import read_shape
 from flip.planner.options import Option
 
 pytestmark = pytest.mark.usefixtures("own_state")

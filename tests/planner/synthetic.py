@@ -3,8 +3,8 @@
 import numpy as np
 
 from flip.config import RunConfig
+from flip.planner.costs import Shape
 from flip.planner.fit import Fit, Pilot, Setup, Variant, learning_settings
-from flip.planner.forecast import Shape
 
 RATIOS = [0.0005 * 2**power for power in range(7)]
 SETUP = Setup(
