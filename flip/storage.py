@@ -1,6 +1,7 @@
 """Where flip keeps files of its own, and how it writes files that must survive a crash."""
 
 import fcntl
+import hashlib
 import os
 import re
 import shutil
@@ -89,6 +90,15 @@ def append_line(path: Path, line: str) -> None:
         except OSError:
             file.truncate(before)
             raise
+
+
+def folder_sha256(folder: Path) -> str:
+    """The hash of what sha256sum prints for the folder's files, sorted by path. Hidden files are left out."""
+    listing = hashlib.sha256()
+    for name in sorted(os.fsencode(path.relative_to(folder)) for path in folder.rglob("[!.]*") if path.is_file()):
+        with (folder / os.fsdecode(name)).open("rb") as file:
+            listing.update(hashlib.file_digest(file, "sha256").hexdigest().encode() + b"  ./" + name + b"\n")
+    return listing.hexdigest()
 
 
 def sweep(folder: Path) -> None:

@@ -52,3 +52,19 @@ def test_a_newer_format_is_refused_and_left_as_it_is(stored):
     with pytest.raises(flip.RunError, match="from a newer flip"):
         flip.resume(file.parent)
     assert before == {path: path.read_bytes() for path in stored.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("stored", [1], indirect=True)
+def test_a_run_that_scores_exposed_rows_does_not_go_on_without_a_client_whose_data_changed(stored):
+    """Otherwise a longer file would expose rows that have been trained on."""
+    header, first, *rest = (stored / "rows.csv").read_text().splitlines()
+    (stored / "rows.csv").write_text("\n".join([header, first.replace(" ", " good ", 1), *rest]) + "\n")
+    with pytest.raises(flip.RunError, match="its data has changed"):
+        flip.resume(stored / "paused", quorum=1)
+
+
+@pytest.mark.parametrize("stored", [1], indirect=True)
+def test_a_resumed_run_learns_what_its_starting_model_was_trained_on(stored):
+    earlier = [{"name": "first", "task": "rows.csv", "epsilon": None}]
+    (stored / "base/history.json").write_text(json.dumps(earlier))
+    assert [each.name for each in flip.resume(stored / "paused").inherited] == ["first"]

@@ -35,7 +35,7 @@ def calibrate(
             return math.log(max(epsilon / budget.epsilon, 1e-9))
         return min(100.0, math.log1p((epsilon - budget.epsilon) / budget.epsilon))
 
-    centre_noise = _gaussian_noise(budget, mechanism, CENTRE_SHARE) if centre else None
+    centre_noise = centre_noise_for(budget, mechanism) if centre else None
     plan = quietest_plan(excess, mechanism=mechanism, schedule=schedule, clip_norm=clip_norm, centre_noise=centre_noise)
     if excess(plan) > 0:
         floor = epsilon_spent(plan, steps=schedule.steps, delta=budget.delta)
@@ -45,11 +45,17 @@ def calibrate(
             f"{mechanism.accountant!r} proves no less than about {floor:.3g} for {schedule.steps} steps, "
             f"even with a noise multiplier of {MAX_NOISE_MULTIPLIER:g}. Raise epsilon, or {other}"
         )
-    if not scores:
-        return plan
-    # No more than training spends, so that the scores do not raise the run's epsilon.
-    spent = epsilon_spent(plan, steps=schedule.steps, delta=budget.delta) or budget.epsilon
-    return replace(plan, score_noise_multiplier=_gaussian_noise(replace(budget, epsilon=spent), mechanism, 1))
+    return replace(plan, score_noise_multiplier=score_noise_for(budget, plan)) if scores else plan
+
+
+def centre_noise_for(budget: Budget, mechanism: Mechanism) -> float:
+    return _gaussian_noise(budget, mechanism, CENTRE_SHARE)
+
+
+def score_noise_for(budget: Budget, plan: PrivacyPlan) -> float:
+    """The scores spend no more than training does, so that they do not raise the run's epsilon."""
+    spent = epsilon_spent(plan, steps=plan.steps, delta=budget.delta) or budget.epsilon
+    return _gaussian_noise(replace(budget, epsilon=spent), plan.mechanism, 1)
 
 
 def _gaussian_noise(budget: Budget, mechanism: Mechanism, share: float) -> float:

@@ -16,6 +16,10 @@ from flip.errors import InputError
 from flip.storage import user_path
 
 _EXPOSED_SHARE = 0.1
+WHICH_ARE_EXPOSED = (
+    "They are the rows at the first tenth of the places in numpy.random.default_rng(0).permutation(n), "
+    "for the n rows of each file or named client, counted from 0"
+)
 _FILE_SETTINGS = (
     "eval_data",
     "eval_table",
@@ -98,8 +102,7 @@ def _with_exposed_rows(task: Task) -> Task:
         raise InputError(f"{task.title} has too few examples to hold any out: add rows, or give --eval-data")
     warning = (
         f"{len(exposed)} of the {len(train)} rows of {task.title} are held out for evaluation and are not protected: "
-        "metrics and the model draw on them with no noise. They are the rows at the first tenth of the places in "
-        "numpy.random.default_rng(0).permutation(n), for the n rows of each file or named client, counted from 0"
+        f"metrics and the model draw on them with no noise. {WHICH_ARE_EXPOSED}"
     )
     evaluation: Split = train.select(exposed)
     kept = train.select(np.setdiff1d(np.arange(len(train)), exposed))

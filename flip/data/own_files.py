@@ -29,7 +29,7 @@ def load_files(sources: Sequence[Source], eval_data: "Source | None", layout: La
     train = _training_rows(readings, objective)
     warnings = [] if layout.person_column else [ONE_ROW]
     if objective.label_names and not layout.labels:
-        warnings.append(f"The label names were read from {title} and are treated as public: --labels declares them")
+        warnings.append(label_names_warning(title))
     digests, evaluation = tuple(_digest(reading) for reading in readings), {}
     if eval_data is not None:
         evaluation[""] = _read_evaluation(eval_data, layout, objective, readings)
@@ -47,6 +47,13 @@ def load_files(sources: Sequence[Source], eval_data: "Source | None", layout: La
             f"{name}: {notice}" for name, each in zip(names, readings, strict=True) for notice in each.notices
         ),
         digests=digests,
+    )
+
+
+def label_names_warning(title: str) -> str:
+    return (
+        f"The label names were read from {title} and are treated as public, even one that a single row has. "
+        "Declaring the labels beforehand avoids that"
     )
 
 

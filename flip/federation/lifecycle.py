@@ -11,6 +11,7 @@ from flip.data.loading import Tables, exposes_rows, with_absolute_paths
 from flip.errors import InputError, RunError
 from flip.federation.observer import Observer
 from flip.federation.transport import Transport
+from flip.protocol.messages import Weights
 from flip.runs.control import Pace, Progress, RunControl, sweep_idle_runs
 from flip.runs.folder import RunFolder
 from flip.runs.index import new_run_name, register
@@ -63,6 +64,9 @@ def resume(
     patience = {"quorum": quorum, "round_timeout": round_timeout}
     config, tables = _with_data(config, data, eval_data)
     config = config.replace(**{name: value for name, value in patience.items() if value is not None})
+    if exposes_rows(config) and not config.no_privacy:
+        # A changed file would expose other rows, some of them trained on. So every client must confirm its data.
+        config = config.replace(quorum=None)
     transport = _transport(config, run_id, tables, observer, stored=folder)
     with folder.locked():
         summary = folder.read_summary()
@@ -117,6 +121,7 @@ def _finish(transport: Transport, folder: RunFolder) -> Summary:
 
     server, run, control = transport.server, transport.run, transport.control
     summary = folder.current_summary(run.unstarted().changed(run=folder.path))
+    summary = summary.changed(inherited=summary.inherited or run.summary.inherited)  # flip 0.1.0 did not note it
     journal = Journal(folder, summary, run.terms, transport.observer.changed)
     note_in_index = partial(register, server.run_id, folder, server.config, digests=run.task.digests)
 
@@ -135,6 +140,10 @@ def _finish(transport: Transport, folder: RunFolder) -> Summary:
             coordinator.reserve()
         transport.warm_up()
 
+    def export(weights: Weights) -> None:
+        folder.write_model(partial(server.export, weights, journal.summary, folder.path.name))
+        journal.publish(model_sha256=folder.model_sha256())
+
     sweep_idle_runs()
     if transport.stored is None:
         begin()
@@ -147,9 +156,7 @@ def _finish(transport: Transport, folder: RunFolder) -> Summary:
             folder=folder,
             journal=journal,
             model=server.model,
-            export=lambda weights: folder.write_model(
-                partial(server.export, weights, journal.summary, folder.path.name)
-            ),
+            export=export,
             on_release=transport.released,
         )
         if transport.stored is not None:

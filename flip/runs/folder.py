@@ -26,6 +26,7 @@ from flip.storage import (
     append_line,
     check_version,
     exclusive,
+    folder_sha256,
     is_locked,
     replace_text,
     replacing,
@@ -265,6 +266,10 @@ class RunFolder:
             with replacing(place) as draft:
                 export(draft)
                 self._make_shareable(*filter(Path.is_file, draft.rglob("*")))
+
+    def model_sha256(self) -> str | None:
+        """Of `model/` as it is now, if there is one."""
+        return folder_sha256(self.path / _MODEL) if (self.path / _MODEL).is_dir() else None
 
     def log(self, message: str) -> None:
         """With no times: how long a round takes depends on the private examples that were drawn."""

@@ -119,6 +119,7 @@ class Summary(BaseModel):
     inherited: tuple[EarlierRun, ...] = ()  # the runs behind the starting model
     choices: tuple[str, ...] = ()  # what flip chose and why
     flags: str = ""  # those choices as options
+    model_sha256: str | None = None  # of `model/`, as it was exported
 
     @computed_field  # type: ignore[prop-decorator]
     @property
