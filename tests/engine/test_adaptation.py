@@ -190,3 +190,9 @@ def test_frozen_features_equal_the_stock_models_at_every_length(family):
     texts = torch.tensor(examples.tokens).long()[None].split(lengths, 1)
     expected = torch.cat([model.base_model(text)[0].mean(1) for text in texts])
     torch.testing.assert_close(BackpropLearner(model, CPU).head_inputs(examples), expected, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["mpnet", "modernbert"])
+def test_position_biases_and_windows_hold_in_a_gpus_padded_buckets(family, emulated):
+    check_against_a_loop(adapted(family, head="mean"), emulated)
