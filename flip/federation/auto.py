@@ -9,7 +9,7 @@ from flip.data.prompts import PROMPTS
 from flip.data.public_task import describes_sites_data
 from flip.data.task import Task
 from flip.errors import InputError
-from flip.models.description import Description
+from flip.models.description import Description, rows_by_name
 
 SMALL_SENTENCE_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 LARGE_SENTENCE_ENCODER = "sentence-transformers/all-mpnet-base-v2"
@@ -64,7 +64,7 @@ def choose_model(config: RunConfig, situation: Situation) -> str:
 def choose_training(config: RunConfig, situation: Situation, model: Description) -> tuple[RunConfig, str]:
     """Fills in all but the optimiser's settings, and says why it trains what it does."""
     task, is_auto, keeps_head = situation.task, config.train == "auto", _has_head_for(model, situation.task)
-    if is_auto and keeps_head:
+    if keeps_head and (is_auto or (model.usage and model.usage.head != "classifier")):
         config = config.with_defaults(head=model.usage.head if model.usage else "classifier")
     train, why = _what_is_trained(config, situation, model) if is_auto else (config.train, "as you asked")
     config = config.replace(train=train)
@@ -87,9 +87,10 @@ def has_head_recipe(config: RunConfig) -> bool:
 
 
 def _has_head_for(model: Description, task: Task) -> bool:
-    if model.usage:
-        return model.usage.objective == task.objective.name and set(model.usage.labels) == set(task.label_names)
-    return model.is_classifier and set((model.config.get("id2label") or {}).values()) == set(task.label_names)
+    if model.usage and model.usage.objective != task.objective.name:
+        return False
+    names = model.usage.labels if model.usage else list((model.config.get("id2label") or {}).values())
+    return model.is_classifier and rows_by_name(names, task.label_names) is not None
 
 
 def _what_is_trained(config: RunConfig, situation: Situation, model: Description) -> tuple[str, str]:

@@ -21,9 +21,9 @@ from flip.engine.learner import BackpropLearner
 from flip.engine.recipe import Recipe
 from flip.errors import InputError
 from flip.models.checkpoint import Checkpoint
-from flip.models.description import declared_pooling, declared_prefix
+from flip.models.description import declared_pooling, declared_prefix, rows_by_name
 from flip.models.export import export
-from flip.models.head_start import OTHER_CLASSES, as_words, label_word_slopes, load_head, rows_by_name
+from flip.models.head_start import OTHER_CLASSES, as_words, label_word_slopes, load_head
 from flip.models.usage import HEAD_FILE
 from flip.objectives import Objective
 

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -62,6 +63,15 @@ class Description:
     def check_length(self, max_length: int, name: str) -> None:
         if self.longest_input and max_length > self.longest_input:
             raise InputError(f"max_length is {max_length}: model {name!r} takes at most {self.longest_input} tokens")
+
+
+def rows_by_name(stored: Sequence[str], wanted: Sequence[str]) -> list[int] | None:
+    """For each wanted class, its row in a head of the stored classes; None if the classes differ in more than case."""
+    for spelling in (str, str.casefold):
+        rows = {spelling(name): row for row, name in enumerate(stored)}
+        if len(rows) == len(stored) and sorted(rows) == sorted(map(spelling, wanted)):
+            return [rows[spelling(name)] for name in wanted]
+    return None
 
 
 def declared_pooling(folder: Path) -> Pooling:

@@ -14,17 +14,9 @@ from torch import Tensor, nn
 from flip.engine.architectures import architecture_of
 from flip.engine.head import BIAS_INPUT, FEATURE_LENGTH, LinearHead
 from flip.errors import InputError
+from flip.models.description import rows_by_name
 
 OTHER_CLASSES = "The model was trained for other classes, so it gets a new head"
-
-
-def rows_by_name(stored: Sequence[str], wanted: Sequence[str]) -> list[int] | None:
-    """For each wanted class, its row in a head of the stored classes; None if the classes differ in more than case."""
-    for spelling in (str, str.casefold):
-        rows = {spelling(name): row for row, name in enumerate(stored)}
-        if len(rows) == len(stored) and sorted(rows) == sorted(map(spelling, wanted)):
-            return [rows[spelling(name)] for name in wanted]
-    return None
 
 
 def fit_stock_head(model: Any, stored: Sequence[str], wanted: Sequence[str]) -> str | None:

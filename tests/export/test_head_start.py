@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModel, AutoModelForMaskedLM, AutoTokenizer
 
+import flip
 from flip.clients.checkpoint_sanitizer import copy_vetted
 from flip.engine.head import head_of
 from tests.export.models import TEXTS, assembled, assert_close, export, logits_of, tokenized
@@ -95,3 +96,13 @@ def test_a_prompt_head_starts_along_the_language_models_logits(family, folder_of
     slopes = (language_head(centre + 1e-6 * torch.eye(24)) - language_head(centre))[:, ids].T
     slopes, start = slopes - slopes.mean(0), head_of(assembly.model).weight
     assert_close(start / start.norm(), (slopes / slopes.norm()).float())
+
+
+@pytest.mark.slow
+def test_a_run_keeps_an_exported_mean_head_whatever_it_trains(checkpoint, tmp_path, settings, own_state):
+    export(checkpoint, tmp_path / "first", ("Positive", "Negative"), **MEAN, normalise=True)
+    still = {"model": tmp_path / "first", "train": "full", "rounds": 1, "learning_rate": 1e-12}
+    run = flip.simulate(flip.RunConfig(**settings | still)).run
+    before, after = (flip.predict(folder, TEXTS[:1])[0].probabilities for folder in (tmp_path / "first", run))
+    assert after["positive"] == pytest.approx(before["Positive"], abs=1e-4)
+    assert abs(after["positive"] - 0.5) > 0.05
