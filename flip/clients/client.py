@@ -20,7 +20,6 @@ from flip.engine.sampling import SECRET
 from flip.engine.trainer import Trainer
 from flip.engine.units import Units
 from flip.mechanism import PrivacyPlan
-from flip.protocol.hold_out import score_shares
 from flip.protocol.messages import SUM, CentreRequest, Proposal, Release, RoundRequest, Weights
 from flip.protocol.training_request import NoPrivacy, Receipt
 
@@ -56,6 +55,8 @@ class Client:
             return entry.last_receipt or self._receipt(reservation, round=0, steps=0, answered=())
 
     def train(self, request: RoundRequest, weights: Weights) -> Release:
+        if not request.round:
+            raise Refusal("there is no round 0 to train in")
         with self.ledger.locked():
             entry, reservation = self._open(request)
             terms, plan, last = reservation.terms, reservation.plan, entry.last_receipt
@@ -96,7 +97,7 @@ class Client:
         def compute(reservation: Reservation) -> Tensor:
             plan, terms = reservation.plan, reservation.terms
             multiplier = plan.score_noise_multiplier if isinstance(plan, PrivacyPlan) else 0
-            share = score_shares(terms.rounds).get(request.round)
+            share = terms.score_shares.get(request.round)
             if multiplier is None or share is None or not terms.scores:
                 raise Refusal(f"its budget for this run has no part for scores after round {request.round}")
             self._load(weights, request.centre)
@@ -156,7 +157,7 @@ class Client:
 
     def _receipt(self, reservation: Reservation, *, round: int, steps: int, answered: tuple[str, ...]) -> Receipt:
         terms = reservation.terms
-        share = sum(share for after, share in score_shares(terms.rounds).items() if _score_name(after) in answered)
+        share = sum(share for after, share in terms.score_shares.items() if _score_name(after) in answered)
         receipt = terms.receipt(
             reservation.plan,
             client=self.number,

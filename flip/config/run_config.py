@@ -160,6 +160,11 @@ class RunConfig(RunOptions):
         return "person" if self.person_column else "row"
 
     @property
+    def scores_start(self) -> bool:
+        """A language model is compared with the one that it started from, as it has no answer to guess."""
+        return self.objective == "next-token"
+
+    @property
     def has_own_data(self) -> bool:
         return bool(self.data or self.tables)
 

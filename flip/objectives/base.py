@@ -76,13 +76,17 @@ class Objective(ABC):
     def totals(self, outputs: Outputs, labels: Labels) -> Totals:
         """The sum over the examples of a vector whose norm is at most `sensitivity`, even if outputs are not finite."""
 
+    def exact_totals(self, outputs: Outputs, labels: Labels) -> Totals:
+        """For public examples, whose terms need no bound."""
+        return self.totals(outputs, labels)
+
     @abstractmethod
     def measure(self, totals: Totals) -> dict[str, float]:
         """The metrics that totals give. Totals with noise may be negative."""
 
     def measure_exactly(self, outputs: Outputs, labels: Labels) -> dict[str, float]:
         """The metrics on public examples."""
-        return self.measure(self.totals(outputs, labels))
+        return self.measure(self.exact_totals(outputs, labels))
 
     @abstractmethod
     def baseline(self, totals: Totals) -> float | None:

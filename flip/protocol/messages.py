@@ -101,7 +101,7 @@ class Proposal(Record):
 class RoundRequest(Proposal):
     """Asks for a round's update, or for scores after it. The weights come with it."""
 
-    round: int = Field(ge=1, le=MAX_STEPS)
+    round: int = Field(ge=0, le=MAX_STEPS)  # 0 asks for scores of the starting model
     centre: tuple[float, ...] = Field((), repr=False)  # in place of the recipe's, once the clients have released one
 
 

@@ -17,7 +17,7 @@ from flip.engine.recipe import Precision
 from flip.engine.settings import AlgorithmName
 from flip.errors import InputError
 from flip.mechanism import Banded, BaselinePlan, Budget, Mechanism, NoiseName, Plan, PrivacyPlan, Schedule, Unit
-from flip.protocol.hold_out import NONE_HELD_OUT, HoldOut, hold_out
+from flip.protocol.hold_out import NONE_HELD_OUT, HoldOut, hold_out, score_shares
 
 
 class Privacy(Record):
@@ -94,6 +94,7 @@ class Terms(Record):
     unit: Unit = "row"
     centre: bool = False  # whether the client releases the mean of the head's input
     scores: bool = False  # whether it holds units out, and releases scores on them
+    scores_start: bool = False  # whether those include the starting model's
 
     @classmethod
     def from_config(cls, config: RunConfig, client: int) -> Self:
@@ -113,11 +114,16 @@ class Terms(Record):
             unit=config.unit,
             centre=config.centre == "private",
             scores=config.scoring == "clients",
+            scores_start=config.scores_start,
         )
 
     @property
     def budget(self) -> Budget | None:
         return self.privacy.budget if isinstance(self.privacy, Privacy) else None
+
+    @property
+    def score_shares(self) -> dict[int, float]:
+        return score_shares(self.rounds, self.scores_start)
 
     def hold_out(self, size: int) -> HoldOut:
         mechanism = self.privacy.mechanism if isinstance(self.privacy, Privacy) else None

@@ -1,5 +1,6 @@
 """How good a model is: its scores with their intervals, beside those of guessing, and a verdict."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -66,16 +67,17 @@ class Measurement:
             intervals[name] = self.objective.within_range(name, value - reach, value + reach)
         return Scores(metrics=metrics, intervals=intervals)
 
-    def quality(self, *, starting_score: float | None = None) -> Quality:
-        """`starting_score` is the baseline of an objective that has no way to guess."""
+    def quality(self, start: Scores | None = None) -> Quality:
+        """`start` has the starting model's scores, which are the baseline of an objective that has no way to guess."""
         objective, scores, main = self.objective, self.scores(), self.objective.metrics[0]
-        baseline = objective.baseline(self.totals)
-        baseline = starting_score if baseline is None else baseline
+        baseline, intervals = objective.baseline(self.totals), scores.intervals
+        if baseline is None and start:
+            baseline, intervals = start.metrics[main], intervals | {main: _against(scores, start, main)}
         baselines = objective.other_baselines(self.totals, self.noise_std) | (
             {} if baseline is None else {main: baseline}
         )
         verdicts = [
-            _verdict(scores.metrics[name], scores.intervals[name], value, noisy=self.noise_std > 0)
+            _verdict(scores.metrics[name], intervals[name], value, noisy=self.noise_std > 0)
             for name, value in baselines.items()
             if name in scores.metrics
         ]
@@ -89,6 +91,12 @@ class Measurement:
             precision={name: precision for name, (precision, _, _) in by_class.items()},
             recall={name: recall for name, (_, recall, _) in by_class.items()},
         )
+
+
+def _against(scores: Scores, start: Scores, name: str) -> Interval:
+    """The score's interval, widened by the relative error of the starting score."""
+    reach = math.hypot(*(math.log(each.intervals[name][1] / each.metrics[name]) for each in (scores, start)))
+    return scores.metrics[name] * math.exp(-reach), scores.metrics[name] * math.exp(reach)
 
 
 def _verdict(score: float, interval: Interval, baseline: float, *, noisy: bool) -> Verdict:

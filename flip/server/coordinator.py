@@ -17,7 +17,7 @@ from flip.protocol.hold_out import score_shares
 from flip.protocol.messages import SUM, CentreRequest, Proposal, RoundRequest, Weights, check_tensors
 from flip.protocol.training_request import Receipt
 from flip.runs.folder import RoundRecord, RunFolder
-from flip.runs.quality import Measurement, Quality
+from flip.runs.quality import Measurement, Quality, Scores
 from flip.runs.summary import Skip
 from flip.server.algorithms import ALGORITHMS
 from flip.server.broadcast import Answer, Broadcast, Faults, Verb
@@ -36,11 +36,15 @@ def chosen_clients(config: RunConfig, round: int) -> list[int]:
 
 def scored_rounds(config: RunConfig) -> set[int]:
     if config.scoring == "clients":
-        return set(score_shares(config.rounds))
+        return set(score_shares(config.rounds, config.scores_start))
     most = (
         config.rounds if config.algorithm != "fedsgd" else _SCORINGS_OF_A_HEAD if config.train == "head" else _SCORINGS
     )
-    return {math.ceil(config.rounds * part / most) for part in range(1, most + 1)}
+    return {math.ceil(config.rounds * part / most) for part in range(0 if config.scores_start else 1, most + 1)}
+
+
+def _scores_of(metrics: dict[str, float], quality: Quality | None) -> Scores | None:
+    return quality and Scores(metrics=metrics, intervals=quality.intervals)
 
 
 @dataclass(kw_only=True)
@@ -107,11 +111,14 @@ class Coordinator:
         self.journal.publish(rounds=len(finished), metrics=scored.metrics, quality=scored.quality)
         if self.config.centre == "private" and not self.folder.has_centre():
             self._find_centre()
-        weights, due = weights or self.model.starting_weights(), scored_rounds(self.config)
+        due, start = scored_rounds(self.config), None
+        if 0 in due and len(finished) < self.config.rounds:  # a resumed run asks again, and gets the saved answers
+            start = _scores_of(*self._score(0, self.model.starting_weights(), None))
+        weights = weights or self.model.starting_weights()
 
         for round in range(len(finished) + 1, self.config.rounds + 1):
             weights, state, receipts = self._train(round, weights, state)
-            metrics, quality = self._score(round, weights) if round in due else ({}, None)
+            metrics, quality = self._score(round, weights, start) if round in due else ({}, None)
             recall = quality.recall if quality else {}
             record = RoundRecord(
                 round=round, metrics=metrics, class_accuracy=recall, quality=quality, releases=receipts
@@ -169,11 +176,11 @@ class Coordinator:
         self._note_skips(round, faults)
         return *algorithm.result(), tuple(receipts[client] for client in sorted(receipts))
 
-    def _score(self, round: int, weights: Weights) -> tuple[dict[str, float], Quality | None]:
+    def _score(self, round: int, weights: Weights, start: Scores | None) -> tuple[dict[str, float], Quality | None]:
         """At the clients, it goes on with whoever answers: a missing score is no reason to lose a round."""
         if self.config.scoring != "clients":
-            return self.model.evaluate(weights)
-        objective, shares = self.model.objective, score_shares(self.config.rounds)
+            return self.model.evaluate(weights, start)
+        objective, shares = self.model.objective, score_shares(self.config.rounds, self.config.scores_start)
         self.journal.presume_answers(
             list(self.broadcast.members), score_share=sum(share for after, share in shares.items() if after <= round)
         )
@@ -198,7 +205,7 @@ class Coordinator:
             math.hypot(*(one.noise_std for one in each.values())),
         )
         by_client = {client: each[client].scores() for client in sorted(each)}
-        return objective.measure(whole.totals), whole.quality().model_copy(update={"clients": by_client})
+        return objective.measure(whole.totals), whole.quality(start).model_copy(update={"clients": by_client})
 
     def _gather(
         self, broadcast: Broadcast, verb: Verb, request: Callable[[int], Proposal], weights: Weights, size: int

@@ -15,7 +15,7 @@ from flip.errors import Divergence
 from flip.models.assembly import assemble
 from flip.models.checkpoint import Checkpoint
 from flip.protocol.messages import Weights
-from flip.runs.quality import Measurement, Quality
+from flip.runs.quality import Measurement, Quality, Scores
 from flip.server.centre import PUBLIC_TEXTS, Anchor, Vector
 
 
@@ -82,9 +82,7 @@ class GlobalModel:
         """As clients train them: with the objective's offsets in the head's bias, which the model itself lacks."""
         return self._assembly.with_output_offsets(weights, self._offsets) if len(self._offsets) else weights
 
-    def evaluate(
-        self, weights: Weights, *, starting_score: float | None = None
-    ) -> tuple[dict[str, float], Quality | None]:
+    def evaluate(self, weights: Weights, start: Scores | None = None) -> tuple[dict[str, float], Quality | None]:
         """The metrics on every evaluation set, and the quality on the main one."""
         self.learner.parameters.load(weights)
         metrics: dict[str, float] = {}
@@ -97,8 +95,8 @@ class GlobalModel:
                 name + suffix: value for name, value in self.objective.measure_exactly(outputs, examples.labels).items()
             }
             if not suffix:
-                quality = Measurement(self.objective, self.objective.totals(outputs, examples.labels)).quality(
-                    starting_score=starting_score
+                quality = Measurement(self.objective, self.objective.exact_totals(outputs, examples.labels)).quality(
+                    start
                 )
         return metrics, quality
 
