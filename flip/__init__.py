@@ -10,10 +10,11 @@ if TYPE_CHECKING:
     from flip.config import RunConfig
     from flip.federation.export import export
     from flip.federation.lifecycle import resume, simulate
+    from flip.models.generation import generate
     from flip.models.prediction import predict
     from flip.runs.summary import Summary
 
-__all__ = ["InputError", "RunConfig", "RunError", "Summary", "export", "predict", "resume", "simulate"]
+__all__ = ["InputError", "RunConfig", "RunError", "Summary", "export", "generate", "predict", "resume", "simulate"]
 __version__ = "0.2.0"
 
 outbound.switch_off()
@@ -24,6 +25,7 @@ _HOMES = {
     "RunConfig": "flip.config",
     "Summary": "flip.runs.summary",
     "export": "flip.federation.export",
+    "generate": "flip.models.generation",
     "predict": "flip.models.prediction",
     "resume": "flip.federation.lifecycle",
     "simulate": "flip.federation.lifecycle",

@@ -44,7 +44,7 @@ def is_accounted(case):
 
 
 def is_trainable(case):
-    for_decoders = [("full", "classifier"), ("head", "mean")]
+    for_decoders = [("full", "classifier"), ("lora", "classifier"), ("head", "mean")]
     return case["model"] not in ("gpt2", "llama") or (case["train"], case["head"]) in for_decoders
 
 

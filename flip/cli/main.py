@@ -11,6 +11,7 @@ import typer
 import flip
 from flip.cli import account, audit, deploy, doctor, plan, simulate
 from flip.cli.dashboard import dashboard
+from flip.cli.generate import generate
 from flip.cli.inspect import inspect
 from flip.cli.predict import predict
 from flip.cli.report import report
@@ -20,6 +21,7 @@ simulate.register(app)
 account.register(app)
 app.command(epilog="Example: flip inspect reviews.csv --label-column sentiment")(inspect)
 app.command(epilog="Example: flip predict runs/first reviews.csv --out scored.xlsx")(predict)
+app.command(epilog="Example: flip generate runs/first --count 10")(generate)
 app.command(epilog="Example: flip report runs/first --out report.html")(report)
 app.command(epilog="Example: flip dashboard --port 8501")(dashboard)
 for commands in (plan, audit, doctor, deploy):

@@ -113,6 +113,8 @@ def _typed(texts: list[str] | None, pairs: list[str] | None) -> "Reading":
 
 
 def _cells(prediction: "Prediction") -> list[str | float]:
+    if isinstance(prediction.label, list):
+        return ["; ".join(prediction.label)]
     likeliest = sorted(prediction.probabilities.values())[-1:]
     return [prediction.label, *(round(probability, 4) for probability in likeliest)]
 

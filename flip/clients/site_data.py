@@ -112,7 +112,8 @@ class SiteData:
         """Each row's class in the run. It follows from that row's own label."""
         positions = self._positions(run_labels)
         for name in [name for name, at in zip(self.label_names, positions, strict=True) if at is None]:
-            logger.warning("The run has no class %r, so those rows are trained on as %r", name, run_labels[0])
+            instead = "without it" if self.objective_name == "multi-label" else f"as {run_labels[0]!r}"
+            logger.warning("The run has no class %r, so those rows are trained on %s", name, instead)
         return self._renumbered(positions, len(run_labels))
 
     def _positions(self, run_labels: tuple[str, ...]) -> list[int | None]:

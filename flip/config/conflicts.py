@@ -8,13 +8,24 @@ if TYPE_CHECKING:
     from flip.config.run_config import RunConfig
 
 RIVALS = [("epsilon", "no_privacy"), ("local_epochs", "local_steps"), ("batch_size", "sample_rate")]
+_FOR_A_LANGUAGE_MODEL = {
+    "learner": ("backprop",),
+    "train": ("full", "lora"),
+    "head": ("classifier",),
+    "head_input": ("raw",),
+    "centre": ("public",),
+    "layers": (),
+    "pair_column": (),
+    "label_column": (),
+    "labels": (),
+}
 
 
 def check_together(config: "RunConfig") -> None:
     for one, other in RIVALS:
         if getattr(config, one) and getattr(config, other):
             raise InputError(f"{one} and {other} are both set: keep one of them")
-    for check in (_check_data, _check_model, _check_training):
+    for check in (_check_data, _check_objective, _check_model, _check_training):
         check(config)
 
 
@@ -32,10 +43,28 @@ def _check_data(config: "RunConfig") -> None:
         raise InputError(f"partition is {config.partition!r}, but the data says who holds each row: leave it out")
     if config.sites and not config.deployment:
         raise InputError("sites names a deployment's sites: use flip submit")
+
+
+def _check_objective(config: "RunConfig") -> None:
+    if config.objective == "score" and config.task == "demo" and not config.score_range:
+        raise InputError(
+            "objective 'score' needs the lowest and highest possible score, as a range taken from the data would leak: "
+            "give one such as --score-range 1,5"
+        )
+    if config.score_range and config.task != "demo":
+        raise InputError(f"score_range is set, but task {config.task!r} has its own labels: leave it out")
     if config.score_range and config.objective != "score":
         raise InputError("score_range is set, but the objective is not 'score': give --objective score")
     if config.score_range and config.score_range[0] >= config.score_range[1]:
         raise InputError("score_range is {:g},{:g}: give the lowest score first".format(*config.score_range))
+    if config.objective == "next-token":
+        for name, allowed in _FOR_A_LANGUAGE_MODEL.items():
+            if config.is_set(name) and getattr(config, name) not in allowed:
+                raise InputError(
+                    f"{name} is {getattr(config, name)!r}, which does not suit a language model: leave it out"
+                )
+    if config.objective not in (None, "classes") and config.partition == "dirichlet":
+        raise InputError("partition 'dirichlet' needs one class for each example: choose another partition")
 
 
 def _check_model(config: "RunConfig") -> None:

@@ -64,6 +64,10 @@ def public_rows_warning(name: str) -> str:
 def read_aloud(source: Source, layout: Layout) -> Reading:
     """Its notices go to the owner's terminal."""
     reading = read_file(source, layout)
+    if not layout.labelled and len(reading.texts) > 1:
+        raise InputError(
+            f"{source_name(source)} has pairs, and a language model learns single texts: give --text-column"
+        )
     for notice in reading.notices:
         logger.warning("%s: %s", source_name(source), notice)
     return reading
@@ -86,7 +90,7 @@ def _label_names(names: list[str], readings: list[Reading], layout: Layout) -> t
     """One client's file may lack some classes, but two files that share none were labelled in different words."""
     each = [reading.label_names for reading in readings]
     classes = each[0] if layout.labels or len(each) == 1 else sorted_names([name for own in each for name in own])
-    if layout.objective == "classes" and len(classes) < 2:
+    if layout.objective in ("classes", "multi-label") and len(classes) < 2:
         raise InputError(f"{names[0]} has only one class: check --label-column, or list every class with --labels")
     keys = [frozenset(map(str.casefold, own)) for own in each]
     for (own, one), (theirs, other) in combinations(dict(zip(keys, names, strict=True)).items(), 2):

@@ -23,6 +23,8 @@ def adapt(model: Any, recipe: Recipe, mask_id: int = -1) -> None:
         _add_head(model.requires_grad_(False), model.width, recipe, mask_id)
         return
     if model.config.model_type in DECODERS:
+        if recipe.train == "lora":
+            _adapt_decoder(model, recipe.lora_rank)
         return
     parts = architecture_of(model)
     model.requires_grad_(False)
@@ -39,6 +41,16 @@ def adapt(model: Any, recipe: Recipe, mask_id: int = -1) -> None:
             module.requires_grad_()
     else:
         _add_head(model, parts.pooler.in_features, recipe, mask_id)
+
+
+def _adapt_decoder(model: Any, rank: int) -> None:
+    """A classifier's head is trained too. A language model's is not: it is as large as the vocabulary."""
+    model.requires_grad_(False)
+    for module in list(model.base_model.modules()):
+        if type(module).__name__ in ("Linear", "Conv1D"):
+            _add_adapter(module, rank)
+    if hasattr(model, "score"):
+        model.score.requires_grad_()
 
 
 def _add_head(model: Any, width: int, recipe: Recipe, mask_id: int) -> None:
@@ -60,11 +72,12 @@ def _modules_in_reach(parts: Architecture, recipe: Recipe) -> list[nn.Module]:
     return [module for block in parts.blocks[-recipe.layers :] for module in block.modules]
 
 
-def _add_adapter(module: nn.Linear, rank: int) -> None:
+def _add_adapter(module: Any, rank: int) -> None:
     """LoRA (Hu et al. 2022) with peft's names and a scale of 1: the weight acts as W + B A."""
     dtype = module.weight.dtype
-    module.lora_A = down = nn.Linear(module.in_features, rank, bias=False, dtype=dtype)
-    module.lora_B = up = nn.Linear(rank, module.out_features, bias=False, dtype=dtype)
+    outputs, inputs = module.weight.shape if isinstance(module, nn.Linear) else module.weight.T.shape  # GPT-2's
+    module.lora_A = down = nn.Linear(inputs, rank, bias=False, dtype=dtype)
+    module.lora_B = up = nn.Linear(rank, outputs, bias=False, dtype=dtype)
     with torch.no_grad():
-        down.weight.normal_(std=1 / math.sqrt(module.in_features))
+        down.weight.normal_(std=1 / math.sqrt(inputs))
         up.weight.zero_()

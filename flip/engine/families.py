@@ -8,7 +8,7 @@ from flip.errors import InputError
 
 BERT_LIKE = ("bert", "roberta", "xlm-roberta", "distilbert")
 ENCODERS = (*BERT_LIKE, "mpnet", "modernbert")  # trained in every mode
-DECODERS = ("gpt2", "llama")  # trained whole
+DECODERS = ("gpt2", "llama")  # trained whole or with LoRA
 
 # The others change with the longest position in the batch, so one example would change another's gradient.
 _FIXED_ROTATIONS = ("default", "linear", "llama3", "yarn")
@@ -33,10 +33,10 @@ def check_supported(config: Configuration, recipe: Recipe) -> None:
     if family in DECODERS:
         if config.get("add_cross_attention"):
             raise InputError("model is configured with cross-attention: choose a plain decoder")
-        for name, usual in {"train": "full", "head": "classifier", "layers": None}.items():
-            if (value := getattr(recipe, name)) != usual:
+        for name, usual in {"train": ("full", "lora"), "head": ("classifier",), "layers": (None,)}.items():
+            if (value := getattr(recipe, name)) not in usual:
                 raise InputError(
-                    f"{name} is {value!r}: a {family} model is trained whole or not at all, "
+                    f"{name} is {value!r}: a {family} model is trained whole, with LoRA or not at all, "
                     f"so leave {name} out, or {remedy}"
                 )
     elif family not in ENCODERS:
@@ -53,6 +53,13 @@ def check_supported(config: Configuration, recipe: Recipe) -> None:
     if recipe.layers and recipe.layers > (depth := depth_of(config) or recipe.layers):
         raise InputError(f"layers is {recipe.layers}: the model has only {depth}")
     _check_rotations(config.get("rope_parameters") or config.get("rope_scaling") or {})
+
+
+def check_language_model(config: Configuration) -> None:
+    if (family := config.get("model_type")) not in DECODERS:
+        raise InputError(
+            f"objective is 'next-token', but model is of type {family!r}: choose one of type {' or '.join(DECODERS)}"
+        )
 
 
 def width_of(config: Configuration) -> int | None:

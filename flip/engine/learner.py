@@ -209,10 +209,9 @@ class BackpropLearner:
         return tape.layers
 
     def predict(self, examples: Examples) -> NDArray[np.float32]:
-        """A classifier's logits, in the order of the examples. Never in bfloat16, so they are the exported model's."""
-        if self.encoder.predicts_tokens:
-            raise ValueError("a language model has logits for each token, not for each example")
-        return self._row_for_each(examples, self.encoder).numpy()
+        """A classifier's logits, or a language model's mean losses. Never in bfloat16, so they are the export's."""
+        scored = self.objective.scored_outputs
+        return self._row_for_each(examples, lambda batch, tape: scored(self.encoder(batch, tape), batch)).numpy()
 
     def head_inputs(self, examples: Examples) -> Tensor:
         """What the head reads, before it is centred. The examples may be prepared or not."""

@@ -60,6 +60,8 @@ class StockModel:
         self._head: Any = Linear(flat.slot(table.weight), None, tied=True) if tied else layers[head or own.score]
         for leaf, layer in layers.items():
             leaf.forward = partial(self._apply, layer)
+            if hasattr(leaf, "lora_A"):
+                leaf.forward = partial(_with_adapter, leaf.forward, leaf.lora_A, leaf.lora_B)
         for module in own.modules():
             if type(module).__name__ == "NewGELUActivation":  # the same function, in one pass instead of eight
                 module.forward = partial(nn.functional.gelu, approximate="tanh")
@@ -77,7 +79,7 @@ class StockModel:
         return self._hidden(batch, tape).index_select(0, rows.offsets[:-1] + last)
 
     def frozen_features(self, batch: PackedBatch) -> Tensor:
-        raise ValueError("a decoder is trained whole, and has no frozen blocks")
+        raise ValueError("a decoder has no frozen blocks")
 
     def _hidden(self, batch: PackedBatch, tape: Tape) -> Tensor:
         self._pass: tuple[Tape, Rows, set[int]] = tape, batch.rows, set()
@@ -102,6 +104,10 @@ class StockModel:
         methods: dict[type, Callable[..., Tensor]]
         methods = {Linear: tape.linear, Embedding: tape.embedding, LayerNorm: tape.layer_norm}
         return methods[type(layer)](layer, inputs.squeeze(0), rows).unsqueeze(0)
+
+
+def _with_adapter(layer: Callable[[Tensor], Tensor], down: nn.Module, up: nn.Module, inputs: Tensor) -> Tensor:
+    return layer(inputs).add(up(down(inputs)))
 
 
 def _attend(

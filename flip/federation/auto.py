@@ -8,6 +8,7 @@ from flip.config import DEFAULT_BATCH_SIZE, DEMO_MODEL, GLUE_MODEL, RunConfig
 from flip.data.prompts import PROMPTS
 from flip.data.public_task import describes_sites_data
 from flip.data.task import Task
+from flip.engine.families import check_language_model
 from flip.errors import InputError
 from flip.models.description import Description, rows_by_name
 
@@ -24,6 +25,8 @@ _TO_TUNE_A_SMALL_MODEL, _TO_TUNE_A_LARGE_MODEL = 2500, 10_000
 _SMALL_MODEL = 4_000_000  # weights in its blocks
 # LoRA on a CPU stops after about this many examples, which takes a base-sized model some 25 processor minutes.
 _CPU_EXAMPLES, _CPU_BATCH = 12_000, 256
+# A language model has a target at every token, so it needs fewer.
+_CPU_TEXTS, _CPU_BATCH_OF_TEXTS = 3072, 128
 _FEWEST_PASSES_OF_FEDSGD = 5
 
 
@@ -47,7 +50,7 @@ class Situation:
 
 def choose_model(config: RunConfig, situation: Situation) -> str:
     is_own = config.has_own_data or (config.deployment and describes_sites_data(config))
-    if situation.task.objective.name == "next-token":
+    if situation.task.objective.predicts_tokens:
         return LANGUAGE_MODEL
     if not is_own:
         return DEMO_MODEL if config.task == "demo" else GLUE_MODEL
@@ -64,10 +67,14 @@ def choose_model(config: RunConfig, situation: Situation) -> str:
 def choose_training(config: RunConfig, situation: Situation, model: Description) -> tuple[RunConfig, str]:
     """Fills in all but the optimiser's settings, and says why it trains what it does."""
     task, is_auto, keeps_head = situation.task, config.train == "auto", _has_head_for(model, situation.task)
+    if task.objective.predicts_tokens:
+        check_language_model(model.config)
     if keeps_head and (is_auto or (model.usage and model.usage.head != "classifier")):
         config = config.with_defaults(head=model.usage.head if model.usage else "classifier")
     train, why = _what_is_trained(config, situation, model) if is_auto else (config.train, "as you asked")
     config = config.replace(train=train)
+    if model.is_decoder and train == "lora":
+        config = config.with_defaults(head="classifier")
     config = _with_template(config.replace(head=config.recipe().head), model)
     keeps_head = keeps_head and config.head == (model.usage.head if model.usage else "classifier")
     normalised = model.usage.normalise if keeps_head and model.usage else _gains_by_normalising(config)
@@ -97,6 +104,8 @@ def _what_is_trained(config: RunConfig, situation: Situation, model: Description
     is_small = 12 * model.depth * model.width**2 <= _SMALL_MODEL
     if config.lora_rank or config.layers:
         return "lora", "as lora_rank or layers is set"
+    if situation.task.objective.predicts_tokens:
+        return "lora", "as noise harms a few weights less than it harms all of a language model's"
     if model.is_decoder:
         return "full", "as the model is a decoder"
     if not model.trains_in_every_mode:
@@ -134,10 +143,12 @@ def _gains_by_normalising(config: RunConfig) -> bool:
 def _with_algorithm(config: RunConfig, situation: Situation, *, is_rationed: bool) -> RunConfig:
     """Also the batch, and the rounds or local epochs where they do not follow from the noise."""
     smallest, has_batch = min(situation.sizes), config.batch_size or config.sample_rate
+    of_texts = situation.task.objective.predicts_tokens
+    ration, rationed_batch = (_CPU_TEXTS, _CPU_BATCH_OF_TEXTS) if of_texts else (_CPU_EXAMPLES, _CPU_BATCH)
     if not has_batch and has_head_recipe(config):
         config = config.replace(sample_rate=1.0)
     elif not has_batch:
-        usual = max(1, _CPU_BATCH // config.clients_a_round) if is_rationed else DEFAULT_BATCH_SIZE
+        usual = max(1, rationed_batch // config.clients_a_round) if is_rationed else DEFAULT_BATCH_SIZE
         config = config.replace(batch_size=min(usual, smallest))
     rate = config.sample_rate or (config.batch_size or 0) / max(situation.sizes)
     trains_locally = config.local_steps or config.local_epochs or config.reset_moments or config.noise != "independent"
@@ -147,10 +158,10 @@ def _with_algorithm(config: RunConfig, situation: Situation, *, is_rationed: boo
 
     a_step = (config.batch_size or rate * situation.examples / config.clients) * config.clients_a_round
     if config.algorithm == "fedsgd" and not has_head_recipe(config):
-        examples = _CPU_EXAMPLES if is_rationed else 5 * situation.examples
+        examples = ration if is_rationed else 5 * situation.examples
         return config.with_defaults(rounds=min(2000, max(20, round(examples / a_step))))
     if config.algorithm == "fedsgd" or config.local_steps or config.local_epochs:
         return config
     if is_rationed:
-        return config.replace(local_steps=max(1, round(_CPU_EXAMPLES / a_step / config.rounds)))
+        return config.replace(local_steps=max(1, round(ration / a_step / config.rounds)))
     return config.replace(local_epochs=max(1, round(20 * rate / config.rounds, 1)) if has_head_recipe(config) else 1)

@@ -77,7 +77,7 @@ def frozen_seconds(learner: BackpropLearner, examples: Examples) -> float:
 def _probe(learner: BackpropLearner, like: Examples, most: int) -> Examples:
     length = max(1, round(like.lengths.mean()))
     zeros = [[0] * length] * max(1, min(most, learner.token_budget // length))
-    return Examples.from_lists(zeros, zeros, np.zeros(len(zeros), like.labels.dtype))
+    return Examples.from_lists(zeros, zeros, learner.objective.blank_labels(len(zeros)))
 
 
 @cache

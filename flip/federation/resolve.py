@@ -92,7 +92,7 @@ def resolve(config: RunConfig, task: Task, sizes: Sequence[int] | None = None) -
     config, why = choose_training(config.replace(model=model, objective=task.objective.name), situation, description)
     check_model(model, config.recipe(), config.max_length, config.revision)
     if has_head_recipe(config):
-        config = with_head_recipe(config, sizes, outputs=len(task.objective.output_names))
+        config = with_head_recipe(config, sizes, task.objective)
     optimizer = config.optimizer_settings(width=description.width)
     config = config.replace(
         **config.model_dump(include={"rounds", "clip_norm", "optimizer", "weight_decay"}),

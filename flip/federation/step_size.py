@@ -6,16 +6,15 @@ import numpy as np
 
 from flip.config import RunConfig
 from flip.mechanism import PrivacyPlan
+from flip.objectives import Objective
 from flip.protocol.training_request import Terms
 
-# The features have length 1, so this bounds the residual p - y, which is at most 1.4.
-CLIP_NORM = 0.4
 MOMENTUM, BASELINE_MOMENTUM = 0.7, 0.9
 STEPS, BASELINE_STEPS, MOST_STEPS = 20, 100, 400
 _PASSES = 10  # where a batch is only a part of a client
 
 
-def with_head_recipe(config: RunConfig, sizes: list[int], *, outputs: int) -> RunConfig:
+def with_head_recipe(config: RunConfig, sizes: list[int], objective: Objective) -> RunConfig:
     """Fills in the optimiser's settings and, under FedSGD, the rounds."""
     config = config.with_defaults(optimizer="sgd")
     rate = config.sample_rate or (config.batch_size or 0) / max(sizes)
@@ -26,19 +25,19 @@ def with_head_recipe(config: RunConfig, sizes: list[int], *, outputs: int) -> Ru
     if config.optimizer != "sgd":
         return config
     if config.no_privacy:
-        return _as_logistic_regression(config, sum(sizes), outputs)
+        return _as_logistic_regression(config, sum(sizes), objective)
 
-    config = config.with_defaults(clip_norm=CLIP_NORM, momentum=MOMENTUM)
+    config = config.with_defaults(clip_norm=objective.head_steps.clip_norm, momentum=MOMENTUM)
     if config.learning_rate:
         return config
     # The loss curves less with more classes. Beyond this rate the steps would overshoot, so there are more of them.
-    highest = 25 * math.sqrt(outputs)
-    if picks_rounds and (excess := _rate_for_noise(config, sizes, outputs) / highest) > 1:
+    highest = objective.head_steps.highest_rate * math.sqrt(len(objective.output_names))
+    if picks_rounds and (excess := _rate_for_noise(config, sizes, objective) / highest) > 1:
         config = config.replace(rounds=max(steps, min(BASELINE_STEPS, math.ceil(steps * excess))))
-    return config.replace(learning_rate=_two_digits(min(highest, _rate_for_noise(config, sizes, outputs))))
+    return config.replace(learning_rate=_two_digits(min(highest, _rate_for_noise(config, sizes, objective))))
 
 
-def _rate_for_noise(config: RunConfig, sizes: list[int], outputs: int) -> float:
+def _rate_for_noise(config: RunConfig, sizes: list[int], objective: Objective) -> float:
     """The rate at which the whole run's noise leaves a deviation of about 1 in each weight, and so in each logit.
 
     A lower rate stops short of what the data could teach, and a higher one drowns it. Many classes bear a little more.
@@ -56,12 +55,14 @@ def _rate_for_noise(config: RunConfig, sizes: list[int], outputs: int) -> float:
     at_rate_one = (
         np.linalg.norm(weights * deviations) / weights.sum() * math.sqrt(config.clients / config.clients_a_round)
     )
-    return float(0.8 * outputs**0.1 / at_rate_one)
+    return float(objective.head_steps.deviation * len(objective.output_names) ** 0.1 / at_rate_one)
 
 
-def _as_logistic_regression(config: RunConfig, examples: int, outputs: int) -> RunConfig:
+def _as_logistic_regression(config: RunConfig, examples: int, objective: Objective) -> RunConfig:
     """With no noise to keep the weights small, a Gaussian prior of variance 2 a class does."""
-    config = config.with_defaults(momentum=BASELINE_MOMENTUM, learning_rate=_two_digits(12 * math.sqrt(outputs)))
+    outputs = len(objective.output_names)
+    rate = _two_digits(objective.head_steps.baseline_rate * math.sqrt(outputs))
+    config = config.with_defaults(momentum=BASELINE_MOMENTUM, learning_rate=rate)
     decay = 1 / (2 * outputs * examples * (1 - (config.momentum or 0)))
     return config.with_defaults(weight_decay=_two_digits(min(decay, 0.1 / (config.learning_rate or 1))))
 

@@ -24,6 +24,7 @@ from flip.models.checkpoint import Checkpoint
 from flip.models.description import declared_pooling, declared_prefix, rows_by_name
 from flip.models.export import export
 from flip.models.head_start import OTHER_CLASSES, as_words, label_word_slopes, load_head
+from flip.models.output_units import check_takes_units, to_exported_units, to_training_units
 from flip.models.usage import HEAD_FILE
 from flip.objectives import Objective
 
@@ -42,7 +43,8 @@ class Assembly:
         if not self.has_new_head or self.recipe.head != "classifier":
             return self.has_new_head
         # An export folds the centre into the pooler's bias, which ModernBERT lacks.
-        return self.recipe.train != "full" and architecture_of(self.model).pooler.bias is not None
+        is_decoder = self.checkpoint.description.is_decoder
+        return self.recipe.train != "full" and not is_decoder and architecture_of(self.model).pooler.bias is not None
 
     def use_centre(self, centre: tuple[float, ...]) -> None:
         if len(centre) != (width := self.learner.encoder.width):
@@ -77,8 +79,10 @@ class Assembly:
         self, weights: Mapping[str, Tensor], folder: Path, *, pairs: bool | None, facts: Sequence[str] = ()
     ) -> None:
         """`facts` are sentences about the training and its privacy, for the model card."""
-        self.learner.parameters.load(weights)
         objective, centre = self.learner.objective, self.learner.encoder.centre.cpu()
+        self.learner.parameters.load(weights)
+        if objective.output_units != (1, 0):
+            to_exported_units(self.model, objective.output_units)
         export(
             self.checkpoint,
             self.model,
@@ -109,17 +113,24 @@ def assemble(
     check_supported(checkpoint.description.config, recipe)
     checkpoint.read_texts_for(recipe)
     _check_label_words(recipe, objective, checkpoint)
-    model = checkpoint.classifier(objective, seed, recipe)
+    if objective.predicts_tokens:
+        checkpoint.read_whole_texts()
+    model = checkpoint.language_model() if objective.predicts_tokens else checkpoint.classifier(objective, seed, recipe)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         adapt(model, recipe, checkpoint.template.mask_id if checkpoint.template else -1)
     if (head := head_of(model)) and kept_rows and (usage := checkpoint.description.usage):
         load_head(head, checkpoint.folder / HEAD_FILE, usage.centre, kept_rows)
+    has_new_head = kept_rows is None if head else model.has_new_head
+    if objective.output_units != (1, 0):
+        check_takes_units(model, objective.output_units)
+        if not has_new_head:  # it answers in the user's units
+            to_training_units(model, objective.output_units)
     kind = partial(ForwardLearner, repeats=recipe.repeats) if recipe.learner == "forward" else BackpropLearner
     learner = kind(
         model, device, token_budget, clipping=recipe.clipping, precision=recipe.precision, objective=objective
     )
-    assembly = Assembly(checkpoint, recipe, model, learner, kept_rows is None if head else model.has_new_head)
+    assembly = Assembly(checkpoint, recipe, model, learner, has_new_head)
     if recipe.centre:
         assembly.use_centre(recipe.centre)
     return assembly

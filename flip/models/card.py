@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from flip.formatting.document import markdown_text
 from flip.models.usage import Usage
 
+_SEVERAL = "a probability for each of the labels below. Those above 0.5 apply"
 _POOLED = {
     "mean": "hidden.mean(0)",
     "first": "hidden[0]",
@@ -18,22 +19,50 @@ _POOLED = {
 
 def model_card(usage: Usage, *, base: str, on_hub: bool, is_stock: bool, facts: Sequence[str]) -> str:
     metadata = ["library_name: transformers", "tags: [flip, federated-learning]"]
-    metadata += ["pipeline_tag: text-classification"] * is_stock + [f"base_model: {json.dumps(base)}"] * on_hub
-    reads = "a pair of texts" if usage.pairs else "a text"
-    gives = {"classes": "one of the labels below", "score": "a score"}.get(usage.objective, "any of the labels below")
+    writes = usage.objective == "next-token"
+    metadata += [f"pipeline_tag: text-{'generation' if writes else 'classification'}"] * is_stock
+    metadata += [f"base_model: {json.dumps(base)}"] * on_hub
+    opening, limits = _of_a_language_model(usage, base) if writes else _of_a_classifier(usage, base, is_stock=is_stock)
+    parts = ["\n".join(["---", *metadata, "---"]), *opening]
+    for title, points in {"Training and privacy": facts, "Labels": usage.labels}.items():
+        if points:
+            parts += [f"## {title}", "\n".join(f"- {markdown_text(point)}" for point in points)]
+    return "\n\n".join([*parts, "## Limits", limits]) + "\n"
+
+
+def _of_a_language_model(usage: Usage, base: str) -> tuple[list[str], str]:
+    """The card's opening parts, and its limits."""
+    code = _code(
+        "from transformers import pipeline",
+        "",
+        'write = pipeline("text-generation", "model")  # this folder',
+        f'print(write("", do_sample=True, temperature=1.0, max_new_tokens={usage.max_length - 1}))',
+    )
     parts = [
-        "\n".join(["---", *metadata, "---"]),
+        f"# A language model trained from {markdown_text(base)}",
+        f"This model was trained with flip on texts of up to {usage.max_length} tokens, and writes texts like them.",
+        "## Use",
+        code,
+        "`flip generate model --count 10` samples from it too, and `--model model` trains it further.",
+    ]
+    return (
+        parts,
+        "What it writes is invented. It may be false or offensive, or come from the text it was pretrained on.",
+    )
+
+
+def _of_a_classifier(usage: Usage, base: str, *, is_stock: bool) -> tuple[list[str], str]:
+    """The card's opening parts, and its limits."""
+    reads = "a pair of texts" if usage.pairs else "a text"
+    gives = {"classes": "one of the labels below", "score": "a score"}.get(usage.objective, _SEVERAL)
+    parts = [
         f"# A classifier trained from {markdown_text(base)}",
         f"This model was trained with flip. It reads {reads}, up to {usage.max_length} tokens, and gives {gives}.",
         "## Use",
         *(_stock_use(usage) if is_stock else _encoder_use(usage)),
         '`flip predict model --text "..."` applies it too, and `--model model` trains it further.',
     ]
-    for title, points in {"Training and privacy": facts, "Labels": usage.labels}.items():
-        if points:
-            parts += [f"## {title}", "\n".join(f"- {markdown_text(point)}" for point in points)]
-    parts += ["## Limits", "Clipping and noise change a model's confidence, so its probabilities are not calibrated."]
-    return "\n\n".join(parts) + "\n"
+    return parts, "Clipping and noise change a model's confidence, so its outputs are not calibrated."
 
 
 def _stock_use(usage: Usage) -> list[str]:

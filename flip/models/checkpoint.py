@@ -18,6 +18,7 @@ from tokenizers import normalizers
 from transformers import (
     AutoConfig,
     AutoModel,
+    AutoModelForCausalLM,
     AutoModelForMaskedLM,
     AutoModelForSequenceClassification,
     AutoTokenizer,
@@ -28,7 +29,7 @@ from transformers.utils import logging as transformers_logging
 from flip.data.task import Split
 from flip.engine.architectures import architecture_of
 from flip.engine.examples import Examples
-from flip.engine.families import check_supported, runs_frozen
+from flip.engine.families import check_language_model, check_supported, runs_frozen
 from flip.engine.frozen_model import FrozenClassifier
 from flip.engine.recipe import Recipe
 from flip.errors import InputError
@@ -61,6 +62,7 @@ class Checkpoint:
         self.width = self.description.width
         self.template: Template | None = None
         self._prefix = self._wording = ""
+        self._end_token: int | None = None
         self._notices: set[str] = set()
         self._files = checkpoint_in(self.folder)
         with self._reading():
@@ -80,6 +82,14 @@ class Checkpoint:
         self._prefix = recipe.prefix
         self._wording = json.dumps([template, recipe.prefix]) if template or recipe.prefix else ""
 
+    def read_whole_texts(self) -> None:
+        """From now on a text is put between a start and an end token, from which a language model learns both."""
+        if (end := self._tokenizer.eos_token) is None:
+            raise InputError(f"model {self._name!r} has no end-of-text token, so its samples would never end")
+        self._tokenizer.bos_token = self._tokenizer.bos_token or end
+        self._tokenizer.add_eos_token, self._tokenizer.add_bos_token = False, True  # an export's prompts get it too
+        self._end_token = self._tokenizer.eos_token_id
+
     def notify(self, notice: str) -> None:
         """Once, however many models are made from this checkpoint."""
         if notice not in self._notices:
@@ -92,8 +102,13 @@ class Checkpoint:
         pieces = [self._tokenize(split, slice(start, start + _TOKENISED_AT_ONCE)) for start in starts or [0]]
         return replace(Examples.joined(pieces), template=self._digest + self._wording)
 
+    def texts_of(self, tokens: list[list[int]]) -> list[str]:
+        return list(self._tokenizer.batch_decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+
     def _tokenize(self, split: Split, rows: slice) -> Examples:
         tokens, token_types = self._encode([column[rows] for column in split.columns])
+        if self._end_token is not None:  # a text that was cut has not ended
+            tokens, token_types = [[*ids, self._end_token][: self.max_length] for ids in tokens], None
         # GPT-2's tokenizer adds no token of its own, and no example may be empty.
         tokens = [ids or [self._tokenizer.eos_token_id or 0] for ids in tokens]
         if token_types is None or getattr(self._config, "type_vocab_size", 1) <= 1:
@@ -142,6 +157,14 @@ class Checkpoint:
             keeps_head = not was_exported and recipe.head == "classifier" and self.description.is_classifier
             if keeps_head and (notice := fit_stock_head(model, stored, names)):
                 self.notify(notice)
+        return model
+
+    def language_model(self) -> Any:
+        check_language_model(self.description.config)
+        model, new = self._load(AutoModelForCausalLM, copy.deepcopy(self._config))
+        if new:
+            raise InputError(f"model {self._name!r} has no weights that fit {min(new)}: choose a whole language model")
+        model.has_new_head = False
         return model
 
     def masked_language_model(self) -> Any:

@@ -37,7 +37,7 @@ class Description:
     is_decoder: bool
     is_sentence_encoder: bool
     is_classifier: bool
-    trains_in_every_mode: bool  # others are trained whole, as GPT-2 and Llama are, or stay frozen under a head
+    trains_in_every_mode: bool  # GPT-2 and Llama are trained whole or with LoRA; others stay frozen under a head
     usage: Usage | None  # of a model that flip trained
     config: dict[str, Any] = field(repr=False)
 
@@ -54,7 +54,7 @@ class Description:
             longest_input=longest_input(config),
             is_decoder=family in DECODERS or bool(config.get("is_decoder")) or is_causal,
             is_sentence_encoder=(folder / "modules.json").exists(),
-            is_classifier="ForSequenceClassification" in classes or usage is not None,
+            is_classifier="ForSequenceClassification" in classes or (usage is not None and not is_causal),
             trains_in_every_mode=is_packed_encoder(config),
             usage=usage,
             config=config,

@@ -1,7 +1,7 @@
 """Writes a trained model as a folder that needs no flip to be used.
 
-Wherever transformers allows it, the folder is a stock classifier. Under flip's own head it also holds `encoder/` and
-`head.safetensors`. LoRA is merged in, and `adapter/` has it unmerged for peft.
+Wherever transformers allows it, the folder is a stock classifier or language model. Under flip's own head it also holds
+`encoder/` and `head.safetensors`. LoRA is merged in, and `adapter/` has it unmerged for peft.
 """
 
 import json
@@ -40,9 +40,13 @@ def export(
     facts: Sequence[str],
 ) -> None:
     weights = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
+    if objective.predicts_tokens and model.config.tie_word_embeddings:
+        del weights["lm_head.weight"]
     adapters = {name: weights.pop(name) for name in list(weights) if ".lora_" in name}
     save = _save_with_stock_head if recipe.head == "classifier" else _save_with_linear_head
-    adapter, adapter_settings = save(checkpoint, model, _merge(weights, adapters), adapters, centre, folder)
+    adapter, adapter_settings = save(
+        checkpoint, model, _merge(weights, adapters, transposed=_is_gpt2(model)), adapters, centre, folder
+    )
     if adapters:
         _save_adapter(checkpoint, adapter, adapter_settings, recipe.lora_rank, folder / ADAPTER_FOLDER)
     usage = Usage(
@@ -76,7 +80,11 @@ def _save_with_stock_head(
         pooler = _name_of(architecture_of(model).pooler, model)
         weights[f"{pooler}.bias"] = weights[f"{pooler}.bias"] - weights[f"{pooler}.weight"] @ centre
     checkpoint.save(model, weights, folder)
-    heads = [_name_of(module, model) for module in architecture_of(model).stock_head] if adapters else []
+    if checkpoint.description.is_decoder:
+        head = {name: tensor for name, tensor in weights.items() if name.startswith("score.")}
+        settings = {"task_type": "SEQ_CLS", "modules_to_save": ["score"]} if head else {"task_type": "CAUSAL_LM"}
+        return adapters | head, settings | {"fan_in_fan_out": _is_gpt2(model)}
+    heads = [_name_of(module, model) for module in architecture_of(model).stock_head]
     # peft wraps a module named "classifier" whole, and would wrap its children a second time.
     saved = sorted({"classifier" if name.startswith("classifier.") else name for name in heads})
     tensors = adapters | {name: tensor for name, tensor in weights.items() if name.rpartition(".")[0] in heads}
@@ -111,13 +119,17 @@ def _save_with_linear_head(
     return _under(prefix, adapters | added), settings
 
 
-def _merge(weights: Weights, adapters: Weights) -> Weights:
-    return weights | {
-        f"{layer}.weight": weights[f"{layer}.weight"].addmm(
-            adapters[f"{layer}.lora_B.weight"], adapters[f"{layer}.lora_A.weight"]
-        )
-        for layer in _adapted_layers(adapters)
-    }
+def _is_gpt2(model: Any) -> bool:
+    """It stores its matrices transposed."""
+    return bool(model.config.model_type == "gpt2")
+
+
+def _merge(weights: Weights, adapters: Weights, *, transposed: bool) -> Weights:
+    merged = dict(weights)
+    for layer in _adapted_layers(adapters):
+        up, down = adapters[f"{layer}.lora_B.weight"], adapters[f"{layer}.lora_A.weight"]
+        merged[f"{layer}.weight"] = weights[f"{layer}.weight"].addmm(*((down.T, up.T) if transposed else (up, down)))
+    return merged
 
 
 def _save_adapter(checkpoint: Checkpoint, tensors: Weights, settings: dict[str, Any], rank: int, folder: Path) -> None:

@@ -19,9 +19,13 @@ from flip.models.description import rows_by_name
 OTHER_CLASSES = "The model was trained for other classes, so it gets a new head"
 
 
+def stock_output_layer(model: Any) -> Any:
+    return model.score if hasattr(model, "score") else architecture_of(model).classifier
+
+
 def fit_stock_head(model: Any, stored: Sequence[str], wanted: Sequence[str]) -> str | None:
     """Put the rows of a loaded classifier in the order of the wanted classes. Returns a notice if they are others."""
-    layer = model.score if hasattr(model, "score") else architecture_of(model).classifier
+    layer = stock_output_layer(model)
     unnamed = list(stored) == [f"LABEL_{row}" for row in range(len(stored))]  # transformers' default
     rows = rows_by_name([name.removeprefix("LABEL_") for name in stored] if unnamed else stored, wanted)
     if rows or len(stored) == len(wanted) == 1:

@@ -11,17 +11,21 @@ from flip.objectives import Prediction
 from flip.storage import user_path
 
 
-def open_predictor(run: Path | str, device: str = "auto") -> Predictor:
+def model_folder_of(run: Path | str) -> Path:
     """`run` is a run's folder, or a copy of its `model/`."""
     run = user_path(run)
     for folder in (run, run / "model"):
         if (folder / USAGE_FILE).exists():
-            return Predictor(folder, choose_device(device))
+            return folder
     if (run / "status.json").exists():
         raise InputError(
             f"{run} has no finished model: flip export gives the model as it stands, and flip resume finishes the run"
         )
     raise InputError(f"{run} is not the folder of a run, or of a model that flip trained")
+
+
+def open_predictor(run: Path | str, device: str = "auto") -> Predictor:
+    return Predictor(model_folder_of(run), choose_device(device))
 
 
 def predict(

@@ -4,10 +4,11 @@ from typing import Any
 
 from flip.objectives.base import Objective, Prediction
 from flip.objectives.classes import Classes
+from flip.objectives.multi_label import MultiLabel
 from flip.objectives.next_token import NextToken
 from flip.objectives.score import Score
 
-__all__ = ["Classes", "NextToken", "Objective", "Prediction", "Score", "objective_named", "objective_of"]
+__all__ = ["Classes", "MultiLabel", "NextToken", "Objective", "Prediction", "Score", "objective_named", "objective_of"]
 
 
 def objective_named(
@@ -17,6 +18,8 @@ def objective_named(
     match name:
         case Classes.name:
             return Classes(label_names)
+        case MultiLabel.name:
+            return MultiLabel(label_names)
         case Score.name:
             return Score(score_range)
         case NextToken.name:
@@ -28,4 +31,7 @@ def objective_of(model: Any) -> Objective:
     """The objective that a stock transformers model was built for."""
     if model.get_output_embeddings() is not None:
         return NextToken()
-    return Score() if model.config.num_labels == 1 else Classes(tuple(model.config.id2label.values()))
+    names = tuple(model.config.id2label.values())
+    if model.config.problem_type == MultiLabel.problem_type:
+        return MultiLabel(names)
+    return Score() if len(names) == 1 else Classes(names)

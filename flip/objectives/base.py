@@ -19,8 +19,18 @@ Totals = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class Prediction:
-    label: str | float  # a class, or the score of a regression
-    probabilities: dict[str, float]  # empty for a regression
+    label: str | list[str] | float  # a class, all the labels that apply, or a score
+    probabilities: dict[str, float]  # empty for a score
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeadSteps:
+    """What suits a normalised head under this loss, for one output. The step size is worked out from these."""
+
+    clip_norm: float = 0.4  # the features have length 1, so this bounds the residual; p - y is at most 1.4
+    deviation: float = 0.8  # that the whole run's noise may leave in an output
+    highest_rate: float = 25  # beyond it, the steps would overshoot
+    baseline_rate: float = 12  # with no clipping and no noise
 
 
 class Objective(ABC):
@@ -30,6 +40,8 @@ class Objective(ABC):
     problem_type: ClassVar[str | None]  # as transformers calls it
     sensitivity: ClassVar[float]  # the largest L2 norm of one example's totals, whatever its outputs and label
     label_type: ClassVar[type[np.generic]]
+    head_steps: ClassVar[HeadSteps] = HeadSteps()
+    predicts_tokens: ClassVar[bool] = False
 
     label_names: tuple[str, ...] = ()
     score_range: tuple[float, float] | None = None
@@ -39,6 +51,11 @@ class Objective(ABC):
     def output_names(self) -> tuple[str, ...]:
         """A name for each of the head's outputs."""
         return self.label_names
+
+    @property
+    def output_units(self) -> tuple[float, float]:
+        """The factor and the shift that take the outputs in training to those of the exported model."""
+        return 1, 0
 
     def blank_labels(self, count: int) -> Labels:
         """Valid labels for examples that have none."""
@@ -60,6 +77,10 @@ class Objective(ABC):
         """What the head needs to know of how labels are spread: a sum to which an example adds a norm of at most 1."""
         return np.zeros(0)
 
+    def starting_outputs(self, shares: Totals) -> Totals:
+        """Where a new head's bias starts, given the mean of `label_counts`. Empty for zero."""
+        return np.zeros(0)
+
     def training_offsets(self, shares: Totals) -> Totals:
         """What to add to the outputs in training alone, given the mean of `label_counts`. Empty for nothing."""
         return np.zeros(0)
@@ -71,6 +92,10 @@ class Objective(ABC):
     def summed_loss(self, outputs: Tensor, batch: "PackedBatch") -> Tensor:
         """Summed and not averaged, so that an example's gradient does not depend on how many others were drawn."""
         return self.losses(outputs, batch.labels).sum()
+
+    def scored_outputs(self, outputs: Tensor, batch: "PackedBatch") -> Tensor:
+        """From the model's outputs, the row for each example that `totals` reads."""
+        return outputs
 
     @abstractmethod
     def totals(self, outputs: Outputs, labels: Labels) -> Totals:
@@ -113,8 +138,3 @@ class Objective(ABC):
 
     @abstractmethod
     def decode(self, outputs: Tensor) -> list[Prediction]: ...
-
-
-def ratio(part: Any, whole: Any) -> Any:
-    """A share from 0 to 1, of numbers or arrays. Of nothing, the share is 0."""
-    return np.clip(part / np.where(whole > 0, whole, np.inf), 0, 1)

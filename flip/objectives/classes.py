@@ -8,7 +8,8 @@ import numpy as np
 from torch import Tensor
 from torch.nn import functional
 
-from flip.objectives.base import Labels, Objective, Outputs, Prediction, Totals, ratio
+from flip.objectives.base import Labels, Objective, Outputs, Prediction, Totals
+from flip.objectives.counts import f1_of, macro_f1_of, precision_and_recall, ratio
 
 # Accuracy has two counts of its own: as a sum over the classes, it would collect the noise of them all.
 _ACCURACY_WEIGHT = math.sqrt(2)
@@ -55,12 +56,10 @@ class Classes(Objective):
 
     def measure(self, totals: Totals) -> dict[str, float]:
         hits, misses, false_alarms = totals[2:].reshape(3, -1)
-        f1 = ratio(2 * hits, 2 * hits + misses + false_alarms)
-        occurs = hits + misses + false_alarms != 0
         values = {
             "accuracy": round(float(ratio(totals[0], totals[:2].sum())), 14),
-            "macro_f1": f1[occurs].mean() if occurs.any() else 0,
-            "f1": f1[-1],  # GLUE's: that of the second of two classes
+            "macro_f1": macro_f1_of(hits, misses, false_alarms),
+            "f1": f1_of(hits, misses, false_alarms)[-1],  # GLUE's: that of the second of two classes
             "matthews_correlation": _matthews(hits, hits + misses, hits + false_alarms),
         }
         return {name: float(values[name]) for name in self.metrics}
@@ -81,9 +80,7 @@ class Classes(Objective):
         return np.concatenate([_ACCURACY_WEIGHT * totals[:2], totals[2:]]).clip(min=0)
 
     def by_class(self, totals: Totals) -> dict[str, tuple[float, float, float]]:
-        hits, misses, false_alarms = totals[2:].reshape(3, -1)
-        columns = ratio(hits, hits + false_alarms), ratio(hits, hits + misses), (hits + misses).clip(min=0)
-        return dict(zip(self.label_names, zip(*(each.tolist() for each in columns), strict=True), strict=True))
+        return precision_and_recall(self.label_names, *totals[2:].reshape(3, -1))
 
     def decode(self, outputs: Tensor) -> list[Prediction]:
         names = self.label_names

@@ -2,12 +2,16 @@
 
 import warnings
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 from torch.nn import functional
 
-from flip.objectives.base import Labels, Objective, Outputs, Prediction, Totals
+from flip.objectives.base import HeadSteps, Labels, Objective, Outputs, Prediction, Totals
+
+# Every range is learnt as one from 0 to this, which is STS-B's, so that one clip norm and step size suit them all.
+_TOP = 5
 
 
 @dataclass(frozen=True)
@@ -18,23 +22,32 @@ class Score(Objective):
     problem_type = "regression"
     sensitivity = 6**0.5
     label_type = np.float32
+    head_steps = HeadSteps(deviation=0.5, baseline_rate=3)
 
-    score_range: tuple[float, float] | None = None
+    score_range: tuple[float, float] | None = None  # None is from 0 to 5
     metrics: tuple[str, ...] = ("pearson", "spearman")
 
     @property
     def output_names(self) -> tuple[str, ...]:
         return ("score",)
 
+    @property
+    def output_units(self) -> tuple[float, float]:
+        low, high = self.score_range or (0, _TOP)
+        return (high - low) / _TOP, low
+
+    def label_counts(self, labels: Labels) -> Totals:
+        return np.array([_about_zero(self._as_outputs(labels.astype(float))).sum()])
+
+    def starting_outputs(self, shares: Totals) -> Totals:
+        """The mean score."""
+        return (shares.clip(-1, 1) + 1) * _TOP / 2
+
     def losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        return functional.mse_loss(outputs.squeeze(1), labels.to(outputs.dtype), reduction="none")
+        return functional.mse_loss(outputs.squeeze(1), self._as_outputs(labels.to(outputs.dtype)), reduction="none")
 
     def totals(self, outputs: Outputs, labels: Labels) -> Totals:
-        low, high = self.score_range or (0, 1)
-        x, y = (
-            np.nan_to_num(2 * (each.astype(float) - low) / (high - low) - 1).clip(-1, 1)
-            for each in (outputs[:, 0], labels)
-        )
+        x, y = _about_zero(outputs[:, 0].astype(float)), _about_zero(self._as_outputs(labels.astype(float)))
         return np.array([len(x), x.sum(), y.sum(), x @ x, y @ y, x @ y])
 
     def measure(self, totals: Totals) -> dict[str, float]:
@@ -62,3 +75,12 @@ class Score(Objective):
 
     def decode(self, outputs: Tensor) -> list[Prediction]:
         return [Prediction(score, {}) for score in outputs[:, 0].tolist()]
+
+    def _as_outputs(self, scores: Any) -> Any:
+        factor, shift = self.output_units
+        return (scores - shift) / factor
+
+
+def _about_zero(outputs: Totals) -> Totals:
+    """From -1 to 1, whatever they are."""
+    return np.nan_to_num(outputs * (2 / _TOP) - 1).clip(-1, 1)

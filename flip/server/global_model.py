@@ -76,7 +76,10 @@ class GlobalModel:
         """Call it once the centre is set, and before any other weights are loaded."""
         if self.recipe.label_words or any(re.search(r"[^\W\d_]", name) for name in self.objective.label_names):
             self._assembly.start_head()  # names such as 0 and 1 say nothing of their classes
-        return self.learner.parameters.snapshot()
+        weights = self.learner.parameters.snapshot()
+        if self.label_shares and len(start := self.objective.starting_outputs(np.array(self.label_shares))):
+            return self._assembly.with_output_offsets(weights, torch.tensor(start).float())
+        return weights
 
     def for_training(self, weights: Weights) -> Weights:
         """As clients train them: with the objective's offsets in the head's bias, which the model itself lacks."""

@@ -140,7 +140,7 @@ def test_rotations_that_depend_on_the_batch_are_refused():
         BackpropLearner(model, CPU)
 
 
-@pytest.mark.parametrize("choice", [{"train": "lora"}, {"head": "mean"}, {"layers": 1}])
+@pytest.mark.parametrize("choice", [{"train": "bias"}, {"head": "mean"}, {"layers": 1}])
 def test_a_recipe_for_encoders_is_refused_by_name(choice):
     with pytest.raises(InputError, match=f"{next(iter(choice))} is"):
         check_supported({"model_type": "gpt2"}, Recipe(**choice))

@@ -1,0 +1,101 @@
+"""Any number of labels for each example, none included."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.nn import functional
+
+from flip.objectives.base import Labels, Objective, Outputs, Prediction, Totals
+from flip.objectives.counts import f1_of, macro_f1_of, precision_and_recall, ratio
+
+# Clipping cuts the pull of a missed label most, so a model learns to say too little. It is trained on logits that are
+# lower by this much, which leaves the threshold at 0, where a stock classifier has it.
+LENIENCE = 0.8
+_COUNTED = 4  # labels of one example that count in full
+_RAREST = 0.002  # a smaller share may be only noise
+
+
+@dataclass(frozen=True)
+class MultiLabel(Objective):
+    """An example's labels are a row of switches.
+
+    The totals are the examples, all hits, misses and false alarms, and then each label's. An example with more than
+    about four of those counts for less, so that it cannot stand out of the noise.
+    """
+
+    name = "multi-label"
+    problem_type = "multi_label_classification"
+    sensitivity = 4.0
+    label_type = np.bool_
+
+    label_names: tuple[str, ...] = field()
+    metrics: tuple[str, ...] = ("micro_f1", "macro_f1")
+
+    def blank_labels(self, count: int) -> Labels:
+        return np.zeros((count, len(self.label_names)), self.label_type)
+
+    def encode(self, labels: Sequence[Any]) -> Labels:
+        switches = self.blank_labels(len(labels))
+        for row, own in zip(switches, labels, strict=True):
+            row[list(own)] = True
+        return switches
+
+    def renumbered(self, labels: Labels, positions: Sequence[int | None], classes: int) -> Labels:
+        switches = np.zeros((len(labels), classes), self.label_type)
+        for column, at in zip(labels.T, positions, strict=True):
+            if at is not None:
+                switches[:, at] |= column
+        return switches
+
+    def label_counts(self, labels: Labels) -> Totals:
+        return np.asarray(labels.sum(1).clip(min=_COUNTED) ** -0.5 @ labels)
+
+    def starting_outputs(self, shares: Totals) -> Totals:
+        """Each label's log-odds. From 0, the first steps would be spent on learning that most labels are absent."""
+        shares = (shares * _COUNTED**0.5).clip(_RAREST, 1 - _RAREST)
+        return np.asarray(np.log(shares / (1 - shares)) + LENIENCE)
+
+    def losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        each = functional.binary_cross_entropy_with_logits(
+            outputs - LENIENCE, labels.to(outputs.dtype), reduction="none"
+        )
+        return each.sum(1)
+
+    def totals(self, outputs: Outputs, labels: Labels) -> Totals:
+        outcomes = _outcomes(outputs, labels)
+        counts = outcomes.sum(2)
+        norms = np.sqrt(1 + (counts**2 + counts).sum(0))
+        return _summed(outcomes, self.sensitivity / norms.clip(min=self.sensitivity))
+
+    def exact_totals(self, outputs: Outputs, labels: Labels) -> Totals:
+        return _summed(_outcomes(outputs, labels), np.ones(len(labels)))
+
+    def measure(self, totals: Totals) -> dict[str, float]:
+        return {"micro_f1": float(f1_of(*totals[1:4])), "macro_f1": macro_f1_of(*totals[4:].reshape(3, -1))}
+
+    def baseline(self, totals: Totals) -> float:
+        """Of always answering the commonest labels, as many of them as is best."""
+        hits, misses, _ = totals[4:].reshape(3, -1)
+        found = np.sort(hits + misses)[::-1].cumsum()
+        return float(ratio(2 * found, totals[0] * np.arange(1, len(found) + 1) + totals[1] + totals[2]).max())
+
+    def by_class(self, totals: Totals) -> dict[str, tuple[float, float, float]]:
+        return precision_and_recall(self.label_names, *totals[4:].reshape(3, -1))
+
+    def decode(self, outputs: Tensor) -> list[Prediction]:
+        rows = (dict(zip(self.label_names, row, strict=True)) for row in outputs.sigmoid().tolist())
+        return [Prediction([name for name, chance in row.items() if chance > 0.5], row) for row in rows]
+
+
+def _outcomes(outputs: Outputs, labels: Labels) -> Labels:
+    """Hits, misses and false alarms, each as examples x labels."""
+    answers = outputs > 0
+    return np.stack([answers & labels, ~answers & labels, answers & ~labels])
+
+
+def _summed(outcomes: Labels, weights: Totals) -> Totals:
+    by_label = weights @ outcomes
+    return np.concatenate([[weights.sum()], by_label.sum(1), by_label.ravel()])
