@@ -36,7 +36,8 @@ def text_fit(checkpoint: Checkpoint, split: _Texts) -> TextFit:
     cut = sum(len(ids) > checkpoint.max_length for ids in encoded) / len(encoded)
     own_tokens = sum(map(len, encoded)) - len(encoded) * tokenizer.num_special_tokens_to_add(pair=len(columns) > 1)
     unknown_id = tokenizer.unk_token_id
-    unknown = sum(ids.count(unknown_id) for ids in encoded) / max(own_tokens, 1)
+    added = tokenizer("")["input_ids"].count(unknown_id)  # GPT-2 starts a text with the same token
+    unknown = sum(ids.count(unknown_id) - added for ids in encoded) / max(own_tokens, 1)
 
     warnings = []
     if cut >= _SHARE_TO_WARN_OF:
