@@ -9,6 +9,7 @@ SWITCHES = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_DISABLE_UPDATE_CHECK": "1",
     "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
     "DISABLE_SAFETENSORS_CONVERSION": "1",
 }
 # For as long as flip uses Ray. `runtime/ray_engine.py` sees to the metadata probes, which have no switch.

@@ -77,9 +77,8 @@ def test_the_dashboard_is_served_from_the_wheel(installed, elsewhere):
 
 def test_every_package_that_flip_imports_is_declared():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    declared = {
-        re.split("[<>=]", each)[0] for each in project["dependencies"] + project["optional-dependencies"]["ray"]
-    }
+    extras = [each for name, needs in project["optional-dependencies"].items() if name != "dev" for each in needs]
+    declared = {re.split("[<>=]", each)[0] for each in project["dependencies"] + extras}
     imported = set()
     for node in (node for file in (ROOT / "flip").rglob("*.py") for node in ast.walk(ast.parse(file.read_text()))):
         if isinstance(node, ast.Import | ast.ImportFrom):

@@ -26,6 +26,7 @@ COMMANDS = [
     "inspect rows.csv",
     f"simulate --data rows.csv {SMALL} --rounds 2 --pause --train lora --out run",
     "resume run",
+    f"sweep --data rows.csv {SMALL} --clients 1 --epsilons 3 --yes --report-to mlflow",
     "predict run --text fine",
     "report run --verify --out report.html",
     f"plan --examples 1000 --batch-sizes 64 --models {sys.argv[1]} --accountant rdp",

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import flip
-from flip.cli import account, audit, deploy, doctor, plan, simulate
+from flip.cli import account, audit, deploy, doctor, plan, simulate, sweep
 from flip.cli.dashboard import dashboard
 from flip.cli.generate import generate
 from flip.cli.inspect import inspect
@@ -18,6 +18,7 @@ from flip.cli.report import report
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="rich")
 simulate.register(app)
+sweep.register(app)
 account.register(app)
 app.command(epilog="Example: flip inspect reviews.csv --label-column sentiment")(inspect)
 app.command(epilog="Example: flip predict runs/first reviews.csv --out scored.xlsx")(predict)

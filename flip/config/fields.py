@@ -166,5 +166,6 @@ class RunOptions(BaseModel):
     # flip sets these itself.
     deployment: Path | None = None  # the server's folder, for a run on sites
     sites: tuple[str, ...] | None = None  # of a deployment, in the order of their client numbers
+    alone: tuple[Count, Count] | None = None  # in a sweep: the one client that trains, and of how many
     tables: int = Field(0, ge=0)  # how many Python objects were given in place of data files
     eval_table: bool = False  # whether one was given in place of eval_data

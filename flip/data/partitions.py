@@ -16,6 +16,9 @@ DIRICHLET_TRIES = 100
 
 def shards_of(config: RunConfig, task: Task) -> list[Indices]:
     """Each client's rows of the training set. All of a person's rows go to one client."""
+    if config.alone:
+        client, among = config.alone
+        return [shards_of(config.replace(alone=None, clients=among), task)[client - 1]]
     if (clients := task.train.clients) is None:
         units, alpha = task.train.units(), config.dirichlet_alpha
         labels = task.train.labels[units.first_rows()]

@@ -9,7 +9,8 @@ from typing import Any
 from flip.config import RunConfig
 from flip.data.loading import Tables, exposes_rows, with_absolute_paths
 from flip.errors import InputError, RunError
-from flip.federation.observer import Observer
+from flip.federation.observer import Observer, Observers
+from flip.federation.trackers import trackers_of
 from flip.federation.transport import Transport
 from flip.protocol.messages import Weights
 from flip.runs.control import Pace, Progress, RunControl, sweep_idle_runs
@@ -104,7 +105,8 @@ def _transport(
     else:
         from flip.federation.simulation import Simulation as Chosen  # type: ignore[assignment]
 
-    return Chosen(control=RunControl(run_id), observer=observer or Observer(), tables=tables, stored=stored)
+    observer = Observers(observer or Observer(), *trackers_of(config, run_id))
+    return Chosen(control=RunControl(run_id), observer=observer, tables=tables, stored=stored)
 
 
 def _check_classes(folder: RunFolder, label_names: tuple[str, ...]) -> None:

@@ -1,5 +1,8 @@
 """How a run tells its own operator what is happening. None of it enters the run folder."""
 
+from collections.abc import Callable
+from functools import partial
+
 from flip.runs.control import Progress
 from flip.runs.summary import Summary
 
@@ -24,3 +27,16 @@ class Observer:
 
     def changed(self, summary: Summary) -> None:
         """Epsilon rose, a round finished or the run ended."""
+
+
+class Observers(Observer):
+    """Tells each of several in turn."""
+
+    def __init__(self, *members: Observer) -> None:
+        for event in (name for name in vars(Observer) if not name.startswith("_")):
+            setattr(self, event, partial(_tell, [getattr(member, event) for member in members]))
+
+
+def _tell(listeners: list[Callable[..., None]], *news: object) -> None:
+    for listener in listeners:
+        listener(*news)

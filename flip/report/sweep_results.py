@@ -1,0 +1,71 @@
+"""A sweep's finished points as a table and a plot."""
+
+from pathlib import Path
+
+from flip.data.files.writing import write_table
+from flip.federation.sweep import Row
+
+TABLE, PLOT = "sweep.csv", "sweep.png"
+
+
+def who(row: Row) -> str:
+    return f"Client {row.client} alone" if row.client else "Federation"
+
+
+def table(rows: list[Row]) -> list[dict[str, str]]:
+    """The main metric of each point. Beside a client alone stands what the federation scores on the same rows."""
+    return [
+        {
+            "Trained by": who(row),
+            "Epsilon": f"{row.epsilon:g}" if row.epsilon else "no privacy",
+            row.metric.replace("_", " ").capitalize(): f"{row.metrics[row.metric]:.3f}",
+            "95% interval": "{:.3f} to {:.3f}".format(*row.intervals[row.metric])
+            if row.metric in row.intervals
+            else "",
+            "If it joins": f"{row.joined[row.metric]:.3f}" if row.metric in row.joined else "",
+            "Verdict": row.verdict,
+        }
+        for row in rows
+    ]
+
+
+def write_results(rows: list[Row], folder: Path) -> tuple[Path, Path]:
+    """The table, with every metric, and the plot."""
+    metrics = list(dict.fromkeys(name for row in rows for name in row.metrics))
+    cells: list[list[str | float]] = [
+        [
+            *(row.setting, row.client or "", row.epsilon or ""),
+            *(row.metrics.get(name, "") for name in metrics),
+            *row.intervals.get(row.metric, ("", "")),
+            *(row.joined.get(row.metric, ""), row.verdict),
+        ]
+        for row in rows
+    ]
+    (folder / TABLE).unlink(missing_ok=True)
+    write_table(folder / TABLE, ["setting", "client", "epsilon", *metrics, "low", "high", "joined", "verdict"], cells)
+    _plot(rows, folder / PLOT)
+    return folder / TABLE, folder / PLOT
+
+
+def _plot(rows: list[Row], file: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure, metric = Figure(figsize=(8, 4.5), layout="constrained"), rows[0].metric
+    axes = figure.subplots()
+    for number, name in enumerate(dict.fromkeys(map(who, rows))):
+        own, colour, width = [row for row in rows if who(row) == name], f"C{number}", 1 if number else 2.5
+        private = [row for row in own if row.epsilon]
+        epsilons = [row.epsilon or 0 for row in private]
+        axes.plot(epsilons, [row.metrics[metric] for row in private], "o-", color=colour, linewidth=width, label=name)
+        for row in own:
+            if row.epsilon is None:
+                axes.axhline(row.metrics[metric], color=colour, linewidth=width, linestyle="--")
+            elif metric in row.intervals:
+                axes.vlines(row.epsilon, *row.intervals[metric], color=colour, alpha=0.3, linewidth=2 * width)
+    ticks = sorted({row.epsilon for row in rows if row.epsilon})
+    key = "Bars: 95% intervals." + " Dashed: no privacy." * any(row.epsilon is None for row in rows)
+    axes.set(xscale="log", xlabel=f"Epsilon. {key}", ylabel=metric.replace("_", " ").capitalize())
+    axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
+    axes.minorticks_off()
+    figure.legend(loc="outside right upper", frameon=False)
+    figure.savefig(file, dpi=120)

@@ -1,0 +1,77 @@
+import csv
+import json
+
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+import flip
+from flip.cli.main import app
+from flip.data.demo import load_demo
+from flip.federation.sweep import Sweep
+
+pytestmark = [pytest.mark.usefixtures("own_state"), pytest.mark.slow]
+
+
+@pytest.fixture
+def options(checkpoint, tmp_path):
+    demo = load_demo().train.at_most(120, 0)
+    with (tmp_path / "rows.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([("text", "label"), *zip(demo.columns[0], demo.labels, strict=True)])
+    return {"data": tmp_path / "rows.csv", "model": checkpoint, "clients": 2, "rounds": 5, "partition": "linear"}
+
+
+def sweep(options, *more, answer=""):
+    flags = [f"--{name}={value}" for name, value in options.items()]
+    result = CliRunner().invoke(app, ["sweep", *flags, *more, "--json"], input=answer)
+    return result, json.loads(result.stdout)
+
+
+def test_public_data_gets_every_point_a_table_and_a_plot(options, tmp_path):
+    result, printed = sweep(options, "--epsilons=3", "--public", f"--out={tmp_path / 'sweep'}")
+    assert result.exit_code == 0, result.stderr
+    rows = printed["rows"]
+    assert [(row["setting"], row["client"], row["epsilon"]) for row in rows] == [
+        (setting, client, epsilon)
+        for setting, client in [("federated", None), ("alone", 1), ("alone", 2)]
+        for epsilon in (3, None)
+    ]
+    whole, *alone = (flip.resume(row["run"]) for row in rows[::2])
+    assert [each.clients[0].size for each in alone] == [client.size for client in whole.clients] == [40, 80]
+    assert rows[4]["joined"] == whole.quality.clients[2].metrics
+    with (tmp_path / "sweep/sweep.csv").open(encoding="utf-8-sig") as file:
+        assert [float(line["accuracy"]) for line in csv.DictReader(file)] == [
+            row["metrics"]["accuracy"] for row in rows
+        ]
+    assert (tmp_path / "sweep/sweep.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_private_data_is_asked_for_and_a_stopped_sweep_pays_for_no_point_twice(options, tmp_path):
+    out = tmp_path / "sweep"
+    result, _ = sweep(options, "--epsilons=1,3", f"--out={out}")
+    assert (result.exit_code, out.exists()) == (1, False)
+    assert "epsilon 8 at delta 4e-06" in result.stderr
+
+    def stop_before_the_second_client(point):
+        if point.client == 2:
+            raise KeyboardInterrupt
+
+    begun = Sweep.of(flip.RunConfig(**options), [3], public=False, path=out)
+    with pytest.raises(KeyboardInterrupt):
+        begun.run(stop_before_the_second_client)
+    kept = [row.model_dump(mode="json") for row in begun.rows()]
+    assert sweep(options | {"rounds": 6}, f"--out={out}")[0].exit_code == 2
+    _, printed = sweep({"out": out}, answer="y\n")
+    assert (printed["total_epsilon"], printed["rows"][:2]) == (3, kept)
+    assert [row["epsilon"] for row in printed["rows"]] == [3, 3, 3]
+
+
+def test_a_client_alone_keeps_the_rows_that_it_has_in_the_federation(options, tmp_path):
+    whole, *alone = Sweep.of(flip.RunConfig(**options), [3], public=False, path=tmp_path / "sweep").plan()
+    assert all(np.array_equal(run.shards[0], rows) for run, rows in zip(alone, whole.shards, strict=True))
+
+
+def test_a_point_that_would_be_refused_stops_the_sweep_before_the_first(options, tmp_path):
+    result, printed = sweep(options, "--epsilons=3,0.01", "--accountant=fsrdp", "--yes", f"--out={tmp_path / 'sweep'}")
+    assert result.exit_code == 2, printed
+    assert not (tmp_path / "sweep").exists()
