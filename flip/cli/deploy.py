@@ -9,6 +9,7 @@ from typing import Annotated, Any, get_args
 import typer
 
 import flip
+from flip import formatting
 from flip.cli import options
 from flip.cli.options import privacy, running
 from flip.cli.outcome import reporting
@@ -27,6 +28,7 @@ def register(app: typer.Typer) -> None:
     deploy.command(epilog="Example: flip deploy add fed/server c")(add)
     deploy.command(epilog="Example: flip deploy revoke fed/server c")(revoke)
     deploy.command(epilog="Example: flip deploy renew a new/a")(renew)
+    deploy.command(epilog="Example: flip deploy identity fed/a")(identity)
     deploy.command(epilog="Example: flip deploy status fed/server")(status)
     app.add_typer(deploy, name="deploy", epilog="Example: flip deploy init fed --host localhost --clients a,b")
     app.command(epilog="Example: flip server fed/server")(server)
@@ -105,6 +107,21 @@ def renew(
         print(f"{folder} has the new key and its old ledger. Delete {new}.")
 
 
+def identity(folder: SitePath, as_json: options.Json = False) -> None:
+    """At a site: show the fingerprint that its peers pin, to share noise. The key is made on first use."""
+    with reporting(as_json) as outcome:
+        from flip.clients.identity import identity_file, identity_of
+        from flip.deployment.folders import SiteFolder
+        from flip.protocol.masking import fingerprint_of
+
+        name = SiteFolder(folder).read().name
+        fingerprint = fingerprint_of(identity_of(name))
+        outcome.result = {"site": name, "fingerprint": fingerprint}
+        print(f"{name}={fingerprint}")
+        print("Give that to the other sites' owners yourself, never through the coordinator, for their --peers.")
+        print(f"The key is in {identity_file(name)}, and must stay on this machine.")
+
+
 def status(folder: ServerPath, as_json: options.Json = False) -> None:
     """Show which sites are connected, and the budget that each says it has left."""
     with reporting(as_json) as outcome:
@@ -148,6 +165,15 @@ def client(
         "add-remove"
     ),
     allow_no_privacy: Annotated[bool, privacy("--allow-no-privacy", help="Accept runs that protect nothing.")] = False,
+    peers: Annotated[
+        str | None, privacy(help="Accept shared noise with these sites: NAME=FINGERPRINT for each, with commas.")
+    ] = None,
+    colluders: Annotated[
+        int | None, privacy(min=1, help="How many of the peers may side with the coordinator. Default 1.")
+    ] = None,
+    max_epsilon_alone: Annotated[
+        float | None, privacy(help="A cap on all runs together that holds even if every peer colludes. Default: none.")
+    ] = None,
     models: Annotated[
         str | None, options.model(help="Hub names and local folders, with commas. Default: any on the hub.")
     ] = None,
@@ -158,8 +184,12 @@ def client(
     with reporting(False), suppress(KeyboardInterrupt):
         from flip.deployment.folders import SiteFolder
 
-        (site := SiteFolder(folder)).read()
+        own_name = (site := SiteFolder(folder)).read().name
         cap = _cap(max_epsilon, max_delta)
+        if max_epsilon_alone is not None:
+            check_positive("max_epsilon_alone", max_epsilon_alone)
+        if colluders and peers is None:
+            raise InputError("colluders is set, but this site has no peers: give --peers")
         reading = options.given_options()
         trial = {"task": task, "partition": partition, "seed": seed, "max_examples": max_examples, "glue_dir": glue_dir}
         if (data is None) == (task is None):
@@ -170,6 +200,7 @@ def client(
         if stray := [name for name, value in others.items() if value is not None]:
             raise InputError(f"{stray[0]} does not go with --{'data' if data else 'task'}: leave it out")
 
+        from flip.clients.identity import pinned_peers
         from flip.clients.policy import Policy, allowed_models
         from flip.clients.site_data import SiteData
         from flip.data.loading import layout_of
@@ -182,6 +213,8 @@ def client(
             adjacency=_adjacency(adjacency),
             unit="person" if "person_column" in reading else "row",
             allow_no_privacy=allow_no_privacy,
+            peers=None if peers is None else pinned_peers(own_name, peers, colluders or 1),
+            cap_alone=max_epsilon_alone,
             hub_models=hub_models,
             model_folders=model_folders,
             device=choose_device(device),
@@ -219,6 +252,8 @@ def budget(
             print(f"Site {name}. {account.sentence()}")
             for run in account.runs:
                 cost = f"epsilon {run.budget.epsilon:g}, delta {run.budget.delta:g}" if run.budget else "NO PRIVACY"
+                if run.epsilon_alone:
+                    cost += f", epsilon alone {formatting.rounded_up(run.epsilon_alone)}"
                 state = f"ended: {run.ended}" if run.ended else "open"
                 print(f"  {run.reserved_at.astimezone():%Y-%m-%d %H:%M}  {run.run_id}  {run.model}  {cost}  {state}")
 

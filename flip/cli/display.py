@@ -61,6 +61,8 @@ class Display(Observer):
         else:
             print(f"Privacy  {_guarantee(summary)}, ", end="")
             print(f"{summary.accountant} accountant, {summary.sampler} sampler")
+        if assumption := summary.assumption():
+            print(f"         {assumption}")
         if summary.correlation:
             print(f"Noise    {summary.correlation.sentence()}")
         Console().print(_clients_table(summary))
@@ -104,6 +106,8 @@ class Display(Observer):
             parts = [f"Round {summary.rounds}/{summary.planned_rounds}", _metrics(summary) * is_scored]
             if summary.epsilon is not None:
                 parts.append(f"epsilon {formatting.rounded_up(summary.epsilon)} ({summary.adjacency})")
+            if summary.epsilon_alone is not None:
+                parts.append(f"alone {formatting.rounded_up(summary.epsilon_alone)}")
             if summary.rounds < summary.planned_rounds:
                 parts.append(self._time_left)
             if is_scored or summary.planned_rounds <= 20 or summary.rounds % (summary.planned_rounds // 20) == 0:
@@ -129,6 +133,8 @@ class Display(Observer):
             print("Privacy  NONE")
         else:
             print(f"Privacy  {_guarantee(summary)} for every {summary.unit}")
+        if assumption := summary.assumption():
+            print(f"         {assumption}")
         for warning in summary.warnings:
             print(f"Warning  {warning}")
         print(f"Model    {summary.run / 'model'}")
@@ -186,8 +192,9 @@ def _clients_table(summary: Summary) -> Table:
         "Client",
         "Persons" if summary.unit == "person" else "Examples",
         "Steps",
-        "Noise multiplier",
+        "Share of noise" if summary.colluders else "Noise multiplier",
         "Epsilon",
+        *["Epsilon alone"] * bool(summary.colluders),
     ):
         table.add_column(heading, justify="right")
     for client in summary.clients[:MOST_CLIENTS_SHOWN]:
@@ -197,6 +204,7 @@ def _clients_table(summary: Summary) -> Table:
             f"{client.steps:,}",
             f"{client.noise_multiplier:g}",
             "none" if client.epsilon is None else formatting.rounded_up(client.epsilon),
+            *[formatting.rounded_up(client.epsilon_alone or 0)] * bool(summary.colluders),
         )
     if len(summary.clients) > MOST_CLIENTS_SHOWN:
         table.caption = f"and {len(summary.clients) - MOST_CLIENTS_SHOWN} more; --json lists them all"

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from flip.engine.parameters import FlatParameters
 from flip.engine.settings import AlgorithmName
 from flip.engine.trainer import Trainer
+from flip.protocol.masking import Mask
 from flip.protocol.messages import Weights
 
 # From a trainer whose parameters hold the server's weights, those weights, the round's steps and a call for each.
@@ -28,6 +29,11 @@ def gradient_sum(
     total = trainer.release_gradient()
     on_step()
     return {name: tensor.to("cpu", copy=True) for name, tensor in parameters.by_name(total).items()}
+
+
+def masked_gradient_sum(mask: Mask) -> LocalRound:
+    """FedSGD under shared noise. The trainer adds only a share, so the sum must never leave without its mask."""
+    return lambda *arguments: mask.hide(gradient_sum(*arguments), mask.share.grid)
 
 
 LOCAL_ROUNDS: dict[AlgorithmName, LocalRound] = {"fedavg": weight_change, "fedsgd": gradient_sum}

@@ -4,13 +4,13 @@ import hashlib
 import math
 import secrets
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from flip.clients.algorithms import LOCAL_ROUNDS
+from flip.clients.algorithms import LOCAL_ROUNDS, masked_gradient_sum
 from flip.clients.ledger import Entry, Ledger, Reservation
 from flip.clients.refusal import FinalRefusal, Refusal
 from flip.clients.statistics import centre_sum, score_totals
@@ -20,15 +20,17 @@ from flip.engine.sampling import SECRET
 from flip.engine.trainer import Trainer
 from flip.engine.units import Units
 from flip.mechanism import PrivacyPlan
+from flip.protocol.masking import Manifest, Mask, Offer, Party, question_of
 from flip.protocol.messages import SUM, CentreRequest, Proposal, Release, RoundRequest, Weights
+from flip.protocol.sharing import Share
 from flip.protocol.training_request import NoPrivacy, Receipt
 
-_CENTRE = "centre"
+_CENTRE, _STEP = "centre", "step"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Client:
-    """It keeps nothing in memory between requests, so clients can share one learner."""
+    """It keeps nothing in memory between requests but its party's key, so clients can share one learner."""
 
     number: int
     size: int  # in units: rows, or persons
@@ -38,6 +40,7 @@ class Client:
     learner: BackpropLearner
     ledger: Ledger
     on_step: Callable[[], None] = lambda: None  # for the client's own screen
+    party: Party | None = None  # its side of secure aggregation
 
     @classmethod
     def holding(cls, examples: Examples, *, persons: Indices | None = None, **rest: Any) -> Self:
@@ -52,7 +55,17 @@ class Client:
         """Freeze the terms and the data for this run, and say how much of its budget is spent."""
         with self.ledger.locked():
             entry, reservation = self._open(proposal)
-            return entry.last_receipt or self._receipt(reservation, round=0, steps=0, answered=())
+            return entry.last_receipt or self._receipt(reservation, round=0, steps=0, answered=(), share=None)
+
+    def offer(self, proposal: Proposal) -> Offer:
+        with self.ledger.locked():
+            party, plan = self._sharing(self._open(proposal)[1])
+        return party.offer(proposal, plan)
+
+    def agree(self, manifest: Manifest) -> Share:
+        if self.party is None:
+            raise Refusal("it does not share its noise")
+        return self.party.agree(manifest)
 
     def train(self, request: RoundRequest, weights: Weights) -> Release:
         if not request.round:
@@ -60,7 +73,9 @@ class Client:
         with self.ledger.locked():
             entry, reservation = self._open(request)
             terms, plan, last = reservation.terms, reservation.plan, entry.last_receipt
+            question = question_of(request, weights) if terms.sharing else None
             if last and request.round == last.round:
+                _check_repeat(entry, _STEP, question)
                 return Release(last, self.ledger.read_update())
             if last and request.round < last.round:
                 raise FinalRefusal(f"it has already spent the budget of round {last.round}, and cannot go back")
@@ -68,33 +83,58 @@ class Client:
             if taken + steps > plan.steps:
                 raise FinalRefusal(f"its budget covers {plan.steps} steps, and another round would exceed it")
 
+            local_round, share = LOCAL_ROUNDS[terms.algorithm], None
+            if question:
+                party, own_plan = self._sharing(reservation)
+                mask = party.mask(request, own_plan, question)
+                local_round, share = masked_gradient_sum(mask), mask.share
+                plan = replace(own_plan, noise_multiplier=share.noise_multiplier)
+                entry = _asked(entry, _STEP, question)
+
             self._load(weights, request.centre)
             examples, state = self.examples(), self.ledger.read_state()
             units, _ = self._split(reservation)
             trainer = Trainer(
-                self.learner, examples, plan, request.optimizer, steps_taken=taken, state=state, units=units
+                self.learner,
+                examples,
+                plan,
+                request.optimizer,
+                steps_taken=taken,
+                state=state,
+                units=units,
+                grid=share.grid if share else 0,
             )
             del state
-            update = LOCAL_ROUNDS[terms.algorithm](trainer, self.learner.parameters, weights, steps, self.on_step)
+            update = local_round(trainer, self.learner.parameters, weights, steps, self.on_step)
             receipt = self._receipt(
-                reservation, round=request.round, steps=trainer.steps_taken, answered=entry.answered
+                reservation, round=request.round, steps=trainer.steps_taken, answered=entry.answered, share=share
             )
             self.ledger.record(entry.model_copy(update={"last_receipt": receipt}), update, trainer.state())
             return Release(receipt, update)
 
     def centre(self, request: CentreRequest, weights: Weights) -> Release:
-        def compute(reservation: Reservation) -> Tensor:
+        question = question_of(request, weights) if request.terms.sharing else None
+
+        def compute(reservation: Reservation) -> tuple[Tensor, Share | None]:
             plan = reservation.plan
             multiplier = plan.centre_noise_multiplier if isinstance(plan, PrivacyPlan) else 0
             if multiplier is None or not reservation.terms.centre:
                 raise Refusal("its budget for this run has no part for a centre")
+            mask: Mask | None = None
+            if question:
+                party, own_plan = self._sharing(reservation)
+                mask = party.mask(request, own_plan, question)
             self._load(weights, ())
-            return centre_sum(self.learner, self._one_row_each(self._split(reservation)[0]), request, multiplier)
+            examples = self._one_row_each(self._split(reservation)[0])
+            if mask is None:
+                return centre_sum(self.learner, examples, request, multiplier), None
+            noise, grid = mask.share.centre_noise_multiplier or multiplier, mask.share.centre_grid
+            return mask.hide({SUM: centre_sum(self.learner, examples, request, noise, grid)}, grid)[SUM], mask.share
 
-        return self._answer_once(_CENTRE, request, compute)
+        return self._answer_once(_CENTRE, request, compute, question)
 
     def score(self, request: RoundRequest, weights: Weights) -> Release:
-        def compute(reservation: Reservation) -> Tensor:
+        def compute(reservation: Reservation) -> tuple[Tensor, None]:
             plan, terms = reservation.plan, reservation.terms
             multiplier = plan.score_noise_multiplier if isinstance(plan, PrivacyPlan) else 0
             share = terms.score_shares.get(request.round)
@@ -102,20 +142,27 @@ class Client:
                 raise Refusal(f"its budget for this run has no part for scores after round {request.round}")
             self._load(weights, request.centre)
             held_out = self._one_row_each(self._split(reservation)[1])
-            return score_totals(self.learner, held_out, multiplier / math.sqrt(share))
+            return score_totals(self.learner, held_out, multiplier / math.sqrt(share)), None
 
         return self._answer_once(_score_name(request.round), request, compute)
 
-    def _answer_once(self, name: str, request: Proposal, compute: Callable[[Reservation], Tensor]) -> Release:
-        """A repeat gets the saved answer, whatever it is sent, so its noise is never drawn twice."""
+    def _answer_once(
+        self,
+        name: str,
+        request: Proposal,
+        compute: Callable[[Reservation], tuple[Tensor, Share | None]],
+        question: str | None = None,
+    ) -> Release:
+        """A repeat gets the saved answer, so its noise is never drawn twice."""
         with self.ledger.locked():
             entry, reservation = self._open(request)
             if name not in entry.answered:
-                answer, answered, last = compute(reservation), (*entry.answered, name), entry.last_receipt
-                round, steps = (last.round, last.steps) if last else (0, 0)
-                receipt = self._receipt(reservation, round=round, steps=steps, answered=answered)
-                entry = entry.model_copy(update={"last_receipt": receipt, "answered": answered})
+                (answer, share), answered, last = compute(reservation), (*entry.answered, name), entry.last_receipt
+                round, steps, share = (last.round, last.steps, share or last.share) if last else (0, 0, share)
+                receipt = self._receipt(reservation, round=round, steps=steps, answered=answered, share=share)
+                entry = _asked(entry, name, question).model_copy(update={"last_receipt": receipt, "answered": answered})
                 self.ledger.record_answer(entry, name, answer)
+            _check_repeat(entry, name, question)
             if entry.last_receipt is None:
                 raise ValueError("the ledger has an answer and no receipt")
             return Release(entry.last_receipt, {SUM: self.ledger.read_answer(name)})
@@ -141,6 +188,11 @@ class Client:
             raise Refusal("its data has changed since the run began. The run can go on once that is restored")
         return entry, reservation
 
+    def _sharing(self, reservation: Reservation) -> tuple[Party, PrivacyPlan]:
+        if self.party is None or not isinstance(reservation.plan, PrivacyPlan):
+            raise Refusal("it does not share its noise")
+        return self.party, reservation.plan
+
     def _split(self, reservation: Reservation) -> tuple[Units, Units]:
         """The units that are trained on, and those that are held out."""
         units = Units.of_rows(self.size) if self.persons is None else Units.of_persons(self.persons)
@@ -155,19 +207,32 @@ class Client:
         if centre:
             self.learner.encoder.centre.copy_(torch.tensor(centre))
 
-    def _receipt(self, reservation: Reservation, *, round: int, steps: int, answered: tuple[str, ...]) -> Receipt:
+    def _receipt(
+        self, reservation: Reservation, *, round: int, steps: int, answered: tuple[str, ...], share: Share | None
+    ) -> Receipt:
         terms = reservation.terms
-        share = sum(share for after, share in terms.score_shares.items() if _score_name(after) in answered)
+        scored = sum(part for after, part in terms.score_shares.items() if _score_name(after) in answered)
         receipt = terms.receipt(
             reservation.plan,
             client=self.number,
             round=round,
             steps=steps,
             centred=_CENTRE in answered,
-            score_share=share,
+            score_share=scored,
         )
         precision = self.learner.precision_in_use(private=receipt.epsilon is not None)
-        return receipt.model_copy(update={"backend": self.learner.kernels.backend, "precision": precision})
+        return receipt.model_copy(
+            update={"backend": self.learner.kernels.backend, "precision": precision, "share": share}
+        )
+
+
+def _asked(entry: Entry, name: str, question: str | None) -> Entry:
+    return entry.model_copy(update={"questions": entry.questions | {name: question}}) if question else entry
+
+
+def _check_repeat(entry: Entry, name: str, question: str | None) -> None:
+    if entry.questions.get(name) != question:
+        raise Refusal(f"it has answered this {name} for another roster or model, and that stays spent")
 
 
 def _score_name(round: int) -> str:

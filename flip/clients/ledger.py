@@ -45,6 +45,7 @@ class Entry(Record):
     reservation: Reservation | None = None
     last_receipt: Receipt | None = None
     answered: tuple[str, ...] = ()  # the centre and the scores that it has released
+    questions: dict[str, str] = Field(default_factory=dict)  # digests of what its saved replies are masked for
 
 
 class Ledger:

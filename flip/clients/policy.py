@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from flip.clients.identity import Peers
 from flip.clients.refusal import Refusal
 from flip.engine.settings import OptimizerSettings
 from flip.errors import InputError
@@ -13,6 +14,7 @@ from flip.mechanism import Adjacency, Budget, Unit
 from flip.models import hub
 from flip.models.usage import checkpoint_in
 from flip.protocol.messages import Blueprint
+from flip.protocol.sharing import Sharing
 from flip.protocol.training_request import Privacy, Terms
 from flip.storage import user_path
 
@@ -31,6 +33,8 @@ class Policy:
     adjacency: Adjacency = "add-remove"
     unit: Unit = "row"
     allow_no_privacy: bool = False
+    peers: Peers | None = None  # None refuses shared noise
+    cap_alone: float | None = None  # on the epsilon of all runs, should the peers collude
     hub_models: tuple[str, ...] | None = None  # None allows any
     model_folders: tuple[Path, ...] = ()  # a request names one by its last part alone
     device: torch.device
@@ -38,6 +42,8 @@ class Policy:
 
     def check(self, terms: Terms, optimizer: OptimizerSettings | None, blueprint: Blueprint) -> None:
         self._check_privacy(terms)
+        if terms.sharing:
+            self._check_sharing(terms.sharing)
         if terms.unit != self.unit:
             remedy = "give flip submit --person-column" if self.unit == "person" else "leave --person-column out"
             raise Refusal(f"it keeps its account by the {self.unit}, and the run's unit is the {terms.unit}: {remedy}")
@@ -77,6 +83,14 @@ class Policy:
             raise Refusal(f"it keeps its account under adjacency {self.adjacency}, not {privacy.mechanism.adjacency}")
         elif not MIN_CLIP_NORM <= privacy.clip_norm <= MAX_CLIP_NORM:
             raise Refusal(f"clip_norm must be from {MIN_CLIP_NORM:g} to {MAX_CLIP_NORM:g}")
+
+    def _check_sharing(self, sharing: Sharing) -> None:
+        if self.peers is None:
+            raise Refusal("it refuses shared noise, as its owner has pinned no peers with flip client --peers")
+        if sharing.colluders < self.peers.colluders:
+            raise Refusal(f"its owner allows for more colluders than the run: give --colluders {self.peers.colluders}")
+        if sharing.sites > (pinned := len(self.peers.party.pins)) + 1:
+            raise Refusal(f"the run has {sharing.sites - 1} other sites, and its owner has pinned only {pinned}")
 
     def _own_folder(self, blueprint: Blueprint) -> Path | None:
         """None for a model of the hub that is allowed."""

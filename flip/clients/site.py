@@ -4,13 +4,17 @@ import gc
 import logging
 import shutil
 from collections.abc import Callable
+from contextlib import nullcontext
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any, TypeVar
 
+import torch
+
 from flip import formatting
 from flip.clients.client import Client
 from flip.clients.ledger import Ledger
+from flip.clients.padding import Padding
 from flip.clients.policy import Policy, check_centre
 from flip.clients.refusal import FinalRefusal, Refusal
 from flip.clients.site_data import SiteData
@@ -21,6 +25,8 @@ from flip.engine.recipe import Precision
 from flip.engine.stream import buffer_bytes, check_buffers_fit
 from flip.errors import InputError
 from flip.kernels import load_kernels
+from flip.mechanism import PrivacyPlan
+from flip.protocol.masking import Manifest, Offer, Party, Rejected
 from flip.protocol.messages import (
     Blueprint,
     CentreRequest,
@@ -31,6 +37,7 @@ from flip.protocol.messages import (
     Weights,
     check_tensors,
 )
+from flip.protocol.sharing import Share
 from flip.protocol.training_request import Receipt
 from flip.storage import sweep
 
@@ -54,8 +61,9 @@ class Site:
         self._on_charge = on_charge
         self._model: SiteModel | None = None
         self._failures = 0
+        self._padding = Padding()
         self._precision: Precision | None = None
-        account = ledger.read().with_policy(policy.cap, policy.adjacency, policy.unit)
+        account = ledger.read().with_policy(policy.cap, policy.adjacency, policy.unit, policy.cap_alone)
         for run in account.runs:
             if not (run.ended or self._has_data_of(run)):
                 logger.warning("The data has changed, so run %s is refused until that is undone", run.run_id)
@@ -64,6 +72,7 @@ class Site:
 
     def introduce(self) -> Introduction:
         account = self._account()
+        kernels = self._model.learner.kernels if self._model else load_kernels(self._policy.device, torch.float32)
         return Introduction(
             examples=self._data.size,
             cap=self._policy.cap,
@@ -71,8 +80,11 @@ class Site:
             unit=self._policy.unit,
             epsilon_spent=account.epsilon_spent,
             delta_spent=account.delta_spent,
-            backend=(self._model.learner.kernels if self._model else load_kernels(self._policy.device)).backend,
+            backend=kernels.backend,
             precision=self._precision,
+            colluders=self._policy.peers.colluders if self._policy.peers else None,
+            epsilon_alone_spent=account.epsilon_alone_spent if account.has_shared_noise else None,
+            cap_alone=self._policy.cap_alone,
         )
 
     def check(self, proposal: Proposal) -> Introduction:
@@ -83,10 +95,24 @@ class Site:
     def reserve(self, proposal: Proposal) -> Receipt:
         return self._client(proposal, self._admit(proposal)).reserve(proposal)
 
+    def offer(self, proposal: Proposal) -> Offer:
+        """At no charge, so that wrong pins are found before any site has spent."""
+        model = self._admit(proposal)
+        if self._account().find(proposal.run_id):
+            return self._client(proposal, model).offer(proposal)
+        if not isinstance(plan := proposal.terms.plan(self._data.size), PrivacyPlan):
+            raise Refusal("the run has no noise to share")
+        return self._party().offer(proposal, plan)
+
+    def agree(self, manifest: Manifest) -> Share:
+        share = self._party().agree(manifest)
+        logger.info("Agreed to share noise among %s", ", ".join(offer.name for offer in manifest.offers))
+        return share
+
     def train(self, request: RoundRequest, weights: Weights) -> Release:
-        return self._release(
-            Client.train, f"round {request.round} of {request.terms.rounds}", request, weights, request.centre
-        )
+        what = f"round {request.round} of {request.terms.rounds}"
+        with self._padding.step() if request.terms.sharing else nullcontext():
+            return self._release(Client.train, what, request, weights, request.centre)
 
     def centre(self, request: CentreRequest, weights: Weights) -> Release:
         return self._release(Client.centre, "the centre", request, weights, request.anchor)
@@ -119,7 +145,7 @@ class Site:
         client = self._client(request, model)
         try:
             release = compute(client, request, weights)
-        except Refusal:
+        except (Refusal, Rejected):
             raise
         except Exception:
             self._failures += 1
@@ -130,8 +156,18 @@ class Site:
             self._ledger.write(account.with_change([request.run_id], round=receipt.round, answers=answers, attempts=0))
         self._precision = receipt.precision
         spent = "NO PRIVACY" if receipt.epsilon is None else f"epsilon {formatting.rounded_up(receipt.epsilon)}"
+        if receipt.epsilon_alone is not None:
+            spent += f", or {formatting.rounded_up(receipt.epsilon_alone)} alone"
         logger.info("Releasing %s: %d steps so far, %s", what, receipt.steps, spent)
         return release
+
+    def _party(self) -> Party:
+        if self._policy.peers is None:
+            raise Refusal("it does not share its noise")
+        return self._policy.peers.party
+
+    def _epsilon_alone(self, proposal: Proposal) -> float | None:
+        return proposal.terms.last_receipt(self._data.size).epsilon_alone if proposal.terms.sharing else None
 
     def _has_data_of(self, charge: Charge) -> bool:
         return self._data.matches(charge.data, charge.settings["blueprint"]["label_names"])
@@ -158,6 +194,7 @@ class Site:
         if sum(not run.ended for run in account.runs) >= MOST_OPEN_RUNS:
             raise Refusal(f"it has {MOST_OPEN_RUNS} unfinished runs: its owner must end some")
         try:
+            account.check_room(proposal.terms.budget, self._epsilon_alone(proposal))
             plan, model = proposal.terms.plan(self._data.size), self._load(blueprint)
             weights = model.learner.parameters.values
             check_buffers_fit(plan, weights=len(weights), device=self._policy.device)
@@ -182,6 +219,7 @@ class Site:
             examples=partial(self._open_rows, proposal.run_id, model),
             learner=model.learner,
             ledger=ledger,
+            party=self._policy.peers.party if self._policy.peers else None,
         )
 
     def _run_ledger(self, proposal: Proposal, blueprint: Blueprint) -> tuple[Ledger, Charge]:
@@ -189,9 +227,8 @@ class Site:
         account, ledger = self._account(), Ledger(self._ledger.run_file(proposal.run_id))
         if charge := account.find(proposal.run_id):
             entry = ledger.read()
-            if (entry.last_receipt.round if entry.last_receipt else 0) < charge.round or len(
-                entry.answered
-            ) < charge.answers:
+            round = entry.last_receipt.round if entry.last_receipt else 0
+            if round < charge.round or len(entry.answered) < charge.answers:
                 raise Refusal("its ledger has lost a round of this run, so the budget already spent is unknown")
             return ledger, charge
         if ledger.exists() and ledger.read().reservation:
@@ -202,6 +239,7 @@ class Site:
             reserved_at=datetime.now(UTC).replace(microsecond=0),
             model=blueprint.model,
             budget=proposal.terms.budget,
+            epsilon_alone=self._epsilon_alone(proposal),
             settings=_settings(proposal),
             data=self._data.fingerprint,
         )
@@ -239,7 +277,7 @@ class Site:
 
     def _unload(self) -> None:
         if self._model:
-            self._model = None
+            self._model, self._padding = None, Padding()
             gc.collect()  # a model has cycles, and two may not fit on the device
 
 

@@ -40,6 +40,7 @@ class Charge(_Stored):
     reserved_at: datetime
     model: str
     budget: Budget | None  # None for a run without privacy
+    epsilon_alone: float | None = None  # under shared noise, its epsilon should the other sites collude
     settings: dict[str, Any]  # all that the server asked for
     data: str  # a digest of the rows
     round: int = 0  # the last that it released, which shows up a run file that was put back from a copy
@@ -52,6 +53,7 @@ class Account(_Stored):
     cap: Budget | None = None  # None until the site first starts
     adjacency: Adjacency | None = None
     unit: Unit = "row"
+    cap_alone: float | None = None
     runs: tuple[Charge, ...] = ()
 
     @property
@@ -63,13 +65,22 @@ class Account(_Stored):
         return _rounded_up(self._totals()[1])
 
     @property
+    def epsilon_alone_spent(self) -> float:
+        """The total that holds whatever the other sites do. It is `epsilon_spent` until a run shares its noise."""
+        return _rounded_up(self._total_alone())
+
+    @property
+    def has_shared_noise(self) -> bool:
+        return any(run.epsilon_alone for run in self.runs)
+
+    @property
     def runs_without_privacy(self) -> int:
         return sum(run.budget is None for run in self.runs)
 
     def find(self, run_id: str) -> Charge | None:
         return next((run for run in self.runs if run.run_id == run_id), None)
 
-    def check_room(self, wanted: Budget | None) -> None:
+    def check_room(self, wanted: Budget | None, epsilon_alone: float | None = None) -> None:
         """With None, whether the runs so far fit: the owner may have lowered the cap."""
         if self.cap is None:
             raise Refusal("it has no budget")
@@ -79,9 +90,16 @@ class Account(_Stored):
                 asked = f", and the run asks for {getattr(wanted, name):g}" if wanted else ""
                 spent = getattr(self, f"{name}_spent")
                 raise Refusal(f"its budget does not cover the run: {name} {spent:g} of {cap:g} is spent{asked}")
+        alone = epsilon_alone or (wanted.epsilon if wanted else 0)
+        if self.cap_alone and self._total_alone() + _exact(alone) > _exact(self.cap_alone):
+            asked = f", and the run asks for {formatting.rounded_up(alone)}" if wanted else ""
+            raise Refusal(
+                f"its budget does not cover the run should the other sites collude: epsilon alone "
+                f"{self.epsilon_alone_spent:g} of {self.cap_alone:g} is spent{asked}"
+            )
 
     def with_charge(self, charge: Charge) -> Self:
-        self.check_room(charge.budget)
+        self.check_room(charge.budget, charge.epsilon_alone)
         return self.model_copy(update={"runs": (*self.runs, charge)})
 
     def with_change(self, run_ids: Iterable[str], **changes: object) -> Self:
@@ -90,7 +108,9 @@ class Account(_Stored):
         runs = tuple(run.model_copy(update=changes) if run.run_id in chosen else run for run in self.runs)
         return self.model_copy(update={"runs": runs})
 
-    def with_policy(self, cap: Budget, adjacency: Adjacency, unit: Unit = "row") -> Self:
+    def with_policy(
+        self, cap: Budget, adjacency: Adjacency, unit: Unit = "row", cap_alone: float | None = None
+    ) -> Self:
         if adjacency != self.adjacency and any(run.budget for run in self.runs):
             raise InputError(
                 f"adjacency is {adjacency!r}, but this site has spent under {self.adjacency!r}, and epsilons under "
@@ -101,7 +121,7 @@ class Account(_Stored):
             raise InputError(
                 f"this site has spent by the {self.unit}, and epsilons of two units cannot be added: {remedy}"
             )
-        return self.model_copy(update={"cap": cap, "adjacency": adjacency, "unit": unit})
+        return self.model_copy(update={"cap": cap, "adjacency": adjacency, "unit": unit, "cap_alone": cap_alone})
 
     def facts(self) -> dict[str, Any]:
         """After a run without privacy no epsilon holds, so none is given."""
@@ -109,12 +129,14 @@ class Account(_Stored):
         return {
             "epsilon_spent": self.epsilon_spent if holds else None,
             "epsilon_cap": self.cap and self.cap.epsilon,
+            "epsilon_alone_spent": self.epsilon_alone_spent if holds else None,
+            "epsilon_alone_cap": self.cap_alone,
             "delta_spent": self.delta_spent if holds else None,
             "delta_cap": self.cap and self.cap.delta,
             "adjacency": self.adjacency,
             "unit": self.unit,
             "runs": [
-                run.model_dump(mode="json", include={"run_id", "reserved_at", "model", "ended"})
+                run.model_dump(mode="json", include={"run_id", "reserved_at", "model", "ended", "epsilon_alone"})
                 | {"epsilon": run.budget and run.budget.epsilon, "delta": run.budget and run.budget.delta}
                 for run in self.runs
             ],
@@ -127,12 +149,17 @@ class Account(_Stored):
             cap = f"epsilon {self.cap.epsilon:g} and delta {self.cap.delta:g}"
             return f"Nothing is spent of {cap} ({self.adjacency}, for each {self.unit})."
         unprotected = f" {self.runs_without_privacy} had NO PRIVACY, so no epsilon holds for the rows that they read."
+        alone = formatting.rounded_up(self.epsilon_alone_spent) + (f" of {self.cap_alone:g}" if self.cap_alone else "")
+        shared = f" Some noise was shared: if too many peers colluded, epsilon is {alone}." * self.has_shared_noise
         return (
             f"{formatting.counted(len(self.runs), 'run')} spent "
             f"epsilon {formatting.rounded_up(self.epsilon_spent)} of {self.cap.epsilon:g} and "
             f"delta {formatting.small_up(self.delta_spent)} of {self.cap.delta:g} "
-            f"({self.adjacency}, for each {self.unit}).{unprotected * bool(self.runs_without_privacy)}"
+            f"({self.adjacency}, for each {self.unit}).{shared}{unprotected * bool(self.runs_without_privacy)}"
         )
+
+    def _total_alone(self) -> Fraction:
+        return sum((_exact(run.epsilon_alone or run.budget.epsilon) for run in self.runs if run.budget), Fraction())
 
     def _totals(self, *extra: Budget) -> tuple[Fraction, Fraction]:
         budgets = [*(run.budget for run in self.runs if run.budget), *extra]

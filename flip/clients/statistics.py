@@ -9,13 +9,15 @@ from flip.engine.sums import clipped_sum, noised
 from flip.protocol.messages import COUNT_WEIGHT, FEATURE_WEIGHT, CentreRequest
 
 
-def centre_sum(learner: BackpropLearner, examples: Examples, request: CentreRequest, noise_multiplier: float) -> Tensor:
+def centre_sum(
+    learner: BackpropLearner, examples: Examples, request: CentreRequest, noise_multiplier: float, grid: float = 0
+) -> Tensor:
     """The head's inputs about the public anchor, in radii, and then the count of each class. Sensitivity 1."""
     anchor, labels = torch.tensor(request.anchor), learner.objective.label_counts(examples.labels)
     inputs = learner.head_inputs(examples) if len(examples) else anchor.new_zeros(0, len(anchor))
     features = clipped_sum((inputs.double() - anchor) / request.radius, 1)
     return _noised(
-        learner, torch.cat([FEATURE_WEIGHT * features, COUNT_WEIGHT * torch.tensor(labels)]), noise_multiplier
+        learner, torch.cat([FEATURE_WEIGHT * features, COUNT_WEIGHT * torch.tensor(labels)]), noise_multiplier, grid
     )
 
 
@@ -27,5 +29,5 @@ def score_totals(learner: BackpropLearner, examples: Examples, noise_multiplier:
     return _noised(learner, totals, noise_multiplier * objective.sensitivity)
 
 
-def _noised(learner: BackpropLearner, total: Tensor, std: float) -> Tensor:
-    return noised(total, std=std, kernels=learner.kernels, device=learner.parameters.values.device)
+def _noised(learner: BackpropLearner, total: Tensor, std: float, grid: float = 0) -> Tensor:
+    return noised(total, std=std, kernels=learner.kernels, device=learner.parameters.values.device, grid=grid)

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from flip.config.fields import MOST_SHARING
 from flip.errors import InputError
 
 if TYPE_CHECKING:
@@ -25,13 +26,20 @@ def check_together(config: "RunConfig") -> None:
     for one, other in RIVALS:
         if getattr(config, one) and getattr(config, other):
             raise InputError(f"{one} and {other} are both set: keep one of them")
-    for check in (_check_data, _check_objective, _check_model, _check_training):
+    for check in (_check_data, _check_objective, _check_model, _check_sharing, _check_training):
         check(config)
 
 
+def _awaits_count(config: "RunConfig") -> bool:
+    return bool(config.data_names_clients or config.deployment) and not config.is_set("clients")
+
+
 def _check_data(config: "RunConfig") -> None:
-    awaits_count = (config.data_names_clients or config.deployment) and not config.is_set("clients")
-    if isinstance(config.epsilon, tuple) and len(config.epsilon) not in (1, config.clients) and not awaits_count:
+    if (
+        isinstance(config.epsilon, tuple)
+        and len(config.epsilon) not in (1, config.clients)
+        and not _awaits_count(config)
+    ):
         raise InputError(
             f"epsilon has {len(config.epsilon)} values for {config.clients} clients: give one, or one for each"
         )
@@ -79,6 +87,34 @@ def _check_model(config: "RunConfig") -> None:
         raise InputError("head_input is 'normalised', but the stock classifier reads a raw input: use --head mean")
     if config.centre == "private" and config.head == "classifier":
         raise InputError("centre is 'private', which is for a mean or prompt head: leave it out")
+
+
+def _check_sharing(config: "RunConfig") -> None:
+    if not config.secure_aggregation:
+        if config.colluders != 1:
+            raise InputError("colluders is set, but the noise is not shared: give --secure-aggregation")
+        return
+    local = "a client's later steps would depend on its own lightly noised ones, which the sum does not hide"
+    reasons = {
+        "local_steps": config.local_steps and local,
+        "local_epochs": config.local_epochs and local,
+        f"algorithm {config.algorithm!r}": config.algorithm != "fedsgd" and f"it takes local steps, and {local}",
+        f"noise {config.noise!r}": config.noise != "independent" and "shares of correlated noise are not accounted",
+        "fraction": config.fraction < 1 and "the noise adds up only if every client takes part in every step",
+        "no_privacy": config.no_privacy and "there is no noise to share",
+    }
+    for name, reason in reasons.items():
+        if reason:
+            raise InputError(f"secure_aggregation does not go with {name}: {reason}. Keep one of them")
+    fewest, clients = config.colluders + 2, None if _awaits_count(config) else config.clients
+    for name, count in {"clients": clients, "quorum": config.quorum}.items():
+        if count and count < fewest:
+            raise InputError(
+                f"{name} is {count}, but secure_aggregation with colluders {config.colluders} needs at least {fewest} "
+                "clients: noise is shared only among those that do not collude, and that takes two"
+            )
+    if config.clients > MOST_SHARING:
+        raise InputError(f"clients is {config.clients}: secure_aggregation takes at most {MOST_SHARING}")
 
 
 def _check_training(config: "RunConfig") -> None:

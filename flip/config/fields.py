@@ -29,6 +29,7 @@ Text = Annotated[str, Field(min_length=1)]
 DEFAULT_EPSILON = 6.0
 DEFAULT_DELTA = 1e-6
 DEFAULT_BATCH_SIZE = 256
+MOST_SHARING = 512  # clients under secure aggregation
 
 _data, _model, _federation = partial(Option, "Data"), partial(Option, "Model"), partial(Option, "Federation")
 _privacy, _training, _running = partial(Option, "Privacy"), partial(Option, "Training"), partial(Option, "Running")
@@ -132,6 +133,10 @@ class RunOptions(BaseModel):
     clipping: Annotated[Clipping, _privacy("One norm over all trained tensors, or one for each layer.")] = "global"
     noise: Annotated[NoiseName, _privacy("Fresh in each step, or correlated over steps.")] = "independent"
     bands: Annotated[Count | None, _privacy("Steps over which noise is correlated.", "by expected error")] = None
+    secure_aggregation: Annotated[
+        bool, _privacy("Clients mask their gradients and share the noise. Epsilon then assumes that few collude.")
+    ] = False
+    colluders: Annotated[Count, _privacy("Under secure aggregation, the clients that may side with the server.")] = 1
     no_privacy: Annotated[bool, _privacy("The baseline: no clipping, no noise and no guarantee.")] = False
 
     learner: Annotated[LearnerName, _training("How gradients are found.")] = "backprop"

@@ -141,6 +141,12 @@ class RunConfig(RunOptions):
             return {"train": "full"} | settings
         return settings
 
+    @model_validator(mode="before")
+    @classmethod
+    def _imply_the_algorithm(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        is_implied = settings.get("secure_aggregation") and not settings.get("algorithm")
+        return settings | {"algorithm": "fedsgd"} if is_implied else settings
+
     @model_validator(mode="after")
     def _check_together(self) -> Self:
         check_together(self)

@@ -17,10 +17,10 @@ def take_noised(total: Tensor, noise: Noise | None, kernels: Kernels, *, out: Te
     return out
 
 
-def noised(total: Tensor, *, std: float, kernels: Kernels, device: torch.device) -> Tensor:
+def noised(total: Tensor, *, std: float, kernels: Kernels, device: torch.device, grid: float = 0) -> Tensor:
     """A copy on the CPU, with a fresh secret draw of deviation `std` on every coordinate."""
     total = total.to(device, torch.float32, copy=True)
-    noise = Noise(std=std, key=new_key(), grid=grid_for(std))
+    noise = Noise(std=std, key=new_key(), grid=grid or grid_for(std))
     return take_noised(total, noise, kernels, out=torch.zeros_like(total)).cpu()
 
 

@@ -23,7 +23,8 @@ class Trainer:
     """Takes the steps of a plan, from `steps_taken` on and from the `state` that the last trainer left.
 
     It draws from `units`, which by default are all the examples. Where some are held out, their number is secret and
-    only near the plan's. With no optimiser settings it can only release gradients.
+    only near the plan's. With no optimiser settings it can only release gradients. Noised sums are rounded to `grid`,
+    by default the one that suits the noise.
     """
 
     def __init__(
@@ -36,6 +37,7 @@ class Trainer:
         steps_taken: int,
         state: State | None = None,
         units: Units | None = None,
+        grid: float = 0,
     ) -> None:
         if units is None and len(examples) != plan.examples:
             raise ValueError(f"the plan is for {plan.examples} examples, not {len(examples)}")
@@ -49,7 +51,7 @@ class Trainer:
                 plan, gradient, learner.kernels, steps_taken=steps_taken, state=state or {}, population=population
             )
         self._examples = learner.prepare(examples)
-        self._plan = plan
+        self._plan, self._grid = plan, grid
         self._optimizer = settings and Optimizer(learner.parameters, settings, learner.kernels, state)
 
     def state(self) -> State:
@@ -96,4 +98,4 @@ class Trainer:
         if stream:
             stream.add_noise(step)
         # A new key for every step: no counter to keep, so no crash or retry can repeat a draw.
-        return Noise(std=0 if stream else plan.noise_std, key=new_key(), grid=grid_for(plan.noise_std))
+        return Noise(std=0 if stream else plan.noise_std, key=new_key(), grid=self._grid or grid_for(plan.noise_std))

@@ -149,7 +149,10 @@ def _with_algorithm(config: RunConfig, situation: Situation, *, is_rationed: boo
         config = config.replace(sample_rate=1.0)
     elif not has_batch:
         usual = max(1, rationed_batch // config.clients_a_round) if is_rationed else DEFAULT_BATCH_SIZE
-        config = config.replace(batch_size=min(usual, smallest))
+        if config.secure_aggregation:  # all add the same noise, which at one rate is what each of them needs
+            config = config.replace(sample_rate=min(1, float(f"{usual * config.clients / situation.examples:.2g}")))
+        else:
+            config = config.replace(batch_size=min(usual, smallest))
     rate = config.sample_rate or (config.batch_size or 0) / max(situation.sizes)
     trains_locally = config.local_steps or config.local_epochs or config.reset_moments or config.noise != "independent"
     too_few_rounds = config.is_set("rounds") and (is_rationed or config.rounds * rate < _FEWEST_PASSES_OF_FEDSGD)

@@ -20,6 +20,7 @@ from flip.federation.auto import Situation, choose_model, choose_training, has_h
 from flip.federation.correlation import settle_noise
 from flip.federation.step_size import with_head_recipe
 from flip.kernels import load_kernels
+from flip.mechanism import PrivacyPlan
 from flip.models import hub
 from flip.models.history import read_history
 from flip.models.sizing import check_model, describe
@@ -63,6 +64,7 @@ class ResolvedRun:
 
     def unstarted(self) -> Summary:
         nothing = {"steps": 0, "centred": False, "score_share": 0, "epsilon": None if self.config.no_privacy else 0.0}
+        nothing["epsilon_alone"] = 0.0 if self.config.secure_aggregation else None
         return self.summary.changed(
             rounds=0, clients=tuple(each.model_copy(update=nothing) for each in self.summary.clients)
         )
@@ -125,7 +127,7 @@ def check_quorum(config: RunConfig) -> None:
 
 def _planned_summary(config: RunConfig, situation: Situation, correlation: Correlation | None, why: str) -> Summary:
     task, private, mechanism = situation.task, not config.no_privacy, config.mechanism()
-    clients = tuple(_planned_client(config, client, size) for client, size in enumerate(situation.sizes, start=1))
+    clients = _planned_clients(config, situation.sizes)
     return Summary(
         run=None,
         name=config.name,
@@ -148,6 +150,8 @@ def _planned_summary(config: RunConfig, situation: Situation, correlation: Corre
         precision="fp32" if config.train == "head" else config.precision,
         clients=clients,
         correlation=correlation,
+        colluders=config.colluders if config.secure_aggregation else None,
+        planned_epsilon_alone=max(client.epsilon_alone or 0 for client in clients) or None,
         warnings=(*task.warnings, *_weaknesses(config, situation.sizes)) if private else (),
         inherited=read_history(hub.model_folder(str(config.model), weights=False, revision=config.revision)),
         choices=_choices(config, why),
@@ -157,18 +161,20 @@ def _planned_summary(config: RunConfig, situation: Situation, correlation: Corre
     )
 
 
-def _planned_client(config: RunConfig, client: int, size: int) -> ClientSummary:
-    terms = Terms.from_config(config, client)
-    plan = terms.plan(size)
-    receipt = terms.receipt(
-        plan, client=client, round=config.rounds, steps=plan.steps, centred=terms.centre, score_share=terms.scores
+def _planned_clients(config: RunConfig, sizes: list[int]) -> tuple[ClientSummary, ...]:
+    receipts = [Terms.from_config(config, client).last_receipt(size, client) for client, size in enumerate(sizes, 1)]
+    sharing, names = receipts[0].sharing, config.sites or (None,) * len(sizes)
+    share = sharing and sharing.share([each.plan for each in receipts if isinstance(each.plan, PrivacyPlan)])
+    return tuple(
+        ClientSummary.of(receipt.model_copy(update={"share": share}), name, size - receipt.plan.examples)
+        for receipt, name, size in zip(receipts, names, sizes, strict=True)
     )
-    return ClientSummary.of(receipt, config.sites[client - 1] if config.sites else None, size - plan.examples)
 
 
 def _choices(config: RunConfig, why: str) -> tuple[str, str]:
     batch = f"{config.batch_size:,}" if config.batch_size else f"{100 * (config.sample_rate or 1):g}% of each client"
     work = "one gradient each (FedSGD)" if config.algorithm == "fedsgd" else "local steps (FedAvg)"
+    work = f"{work}, masked" if config.secure_aggregation else work
     source = ", which suits the noise" if has_head_recipe(config) and not config.no_privacy else ""
     return (
         f"Training {_TRAINED[config.train]} {config.model}, {why}.",

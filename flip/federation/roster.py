@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from flip import formatting
 from flip.config.record import Record
 from flip.deployment.folders import ServerFolder
 from flip.errors import RunError
@@ -46,15 +47,26 @@ class SiteStatus:
         """For a table."""
         row = {"Site": self.name, "Connected": {True: "yes", False: "no", None: "server is down"}[self.connected]}
         if self.last_status is None:
-            return row | dict.fromkeys(["Examples", "Epsilon left", "Delta left", "Runs on", "As of"], "")
+            return row | dict.fromkeys(
+                ["Examples", "Epsilon left", "Delta left", "Shared noise", "Runs on", "As of"], ""
+            )
         said = self.last_status.said
         return row | {
             "Examples": f"{said.examples:,}" + " persons" * (said.unit == "person"),
             "Epsilon left": f"{said.epsilon_left:g} of {said.cap.epsilon:g}",
             "Delta left": f"{said.delta_left:g} of {said.cap.delta:g}",
+            "Shared noise": _sharing(said),
             "Runs on": ", ".join(filter(None, (said.backend, said.precision))),
             "As of": f"{self.last_status.at.astimezone():%Y-%m-%d %H:%M}",
         }
+
+
+def _sharing(said: Introduction) -> str:
+    parts = [formatting.counted(said.colluders, "colluder") if said.colluders else "refused"]
+    if said.epsilon_alone_spent or said.cap_alone:
+        spent = formatting.rounded_up(said.epsilon_alone_spent or said.epsilon_spent)
+        parts.append(f"epsilon alone {spent}" + (f" of {said.cap_alone:g}" if said.cap_alone else ""))
+    return ", ".join(parts)
 
 
 _NOTES = TypeAdapter(dict[str, LastStatus])
@@ -88,17 +100,20 @@ def ask_status(
     return said, faults
 
 
-def note_charges(folder: ServerFolder, budgets: Mapping[str, Budget]) -> None:
+def note_charges(folder: ServerFolder, budgets: Mapping[str, Budget], alone: Mapping[str, float | None]) -> None:
     """Sites are not asked during a run, so what it is about to reserve is added to what they last said."""
     charged = {}
     for name, last_status in _notes(folder).items():
         if budget := budgets.get(name):
-            epsilon, delta = (
-                last_status.said.epsilon_spent + budget.epsilon,
-                last_status.said.delta_spent + budget.delta,
-            )
-            said = last_status.said.model_copy(update={"epsilon_spent": epsilon, "delta_spent": delta})
-            charged[name] = LastStatus(at=last_status.at, said=said)
+            said = last_status.said
+            spent = {
+                "epsilon_spent": said.epsilon_spent + budget.epsilon,
+                "delta_spent": said.delta_spent + budget.delta,
+            }
+            if alone[name] or said.epsilon_alone_spent:
+                before = said.epsilon_alone_spent or said.epsilon_spent
+                spent["epsilon_alone_spent"] = before + (alone[name] or budget.epsilon)
+            charged[name] = LastStatus(at=last_status.at, said=said.model_copy(update=spent))
     _add_notes(folder, charged)
 
 

@@ -153,6 +153,7 @@ def export_model(model: GlobalModel, weights: Weights, summary: Summary, this_ru
         f"flip trained it on {summary.task}, with {formatting.counted(len(summary.clients), 'client')}, "
         f"for {summary.rounds} of {summary.planned_rounds} rounds.",
         privacy,
+        *filter(None, [summary.assumption()]),
         *(earlier.sentence() for earlier in summary.inherited),
         *([summary.quality.sentence(summary.metrics)] if summary.quality else []),
     ]

@@ -22,6 +22,7 @@ from flip.flower.grid_broadcast import GridBroadcast
 from flip.flower.local_grid import LocalGrid, grid_of
 from flip.flower.paired_grid import PairedGrid
 from flip.models import hub
+from flip.protocol.masking import Party, simulated_parties
 from flip.protocol.training_request import Receipt
 from flip.runs.control import Progress
 from flip.runs.summary import Summary
@@ -100,6 +101,10 @@ class Simulation(Transport):
         """All clients' together, so that the cache of frozen layers serves any partition of them."""
         return self.server.model.learner.prepare(self._rows)
 
+    @cached_property
+    def _parties(self) -> list[Party]:
+        return simulated_parties(len(self.run.shards)) if self.run.config.secure_aggregation else []
+
     def _local_grid(self) -> LocalGrid:
         model = self.server.model
         clients = {number: self._client(number, rows) for number, rows in enumerate(self.run.shards, start=1)}
@@ -118,6 +123,7 @@ class Simulation(Transport):
             learner=self.server.model.learner,
             ledger=Ledger(self.control.ledger_file(number)),
             on_step=partial(self._stepped, number),
+            party=self._parties[number - 1] if self._parties else None,
         )
         return replace(client, examples=lambda: self._prepared_rows.select(rows))
 
@@ -125,7 +131,8 @@ class Simulation(Transport):
         self.pace.step()
         self.control.publish(self.pace.progress())
         self.observer.stepped(client, self.pace.progress())
-        self.control.stop_if_asked()
+        if client == 1 or not self._parties:  # a masked step that only some have answered is lost
+            self.control.stop_if_asked()
 
     def _gains_by_pairing(self) -> bool:
         """Not where a client would often run alone on half of the threads, or a step is mostly Python."""
@@ -157,6 +164,7 @@ class Simulation(Transport):
             persons=self.run.task.train.persons,
             shards=self.run.shards,
             control=self.control,
+            parties=self._parties,
         )
         grid = stack.enter_context(ray_grid(workload, server.config))
         # Workers on processors share the cores that the estimate is measured on.

@@ -20,6 +20,7 @@ from flip.flower.link_grid import LinkGrid, open_grid
 from flip.protocol.messages import Introduction
 from flip.runs.summary import Skip
 from flip.server.broadcast import Faults, Verb
+from flip.server.rosters import Rosters
 
 DEFAULT_ROUND_TIMEOUT = 3600.0
 GRACE_SECONDS = 30  # a site that is not there at the start is left out of the whole run
@@ -53,7 +54,9 @@ class Sites(Transport):
 
     def admit(self) -> None:
         if not (config := self.run.config).no_privacy:
-            note_charges(self._folder, {name: config.budget(at) for at, name in enumerate(config.sites or (), start=1)})
+            clients = {str(each.name): each for each in self.run.summary.clients}
+            budgets = {name: config.budget(each.client) for name, each in clients.items()}
+            note_charges(self._folder, budgets, {name: each.epsilon_alone for name, each in clients.items()})
 
     @contextmanager
     def connected(self) -> Iterator[GridBroadcast]:
@@ -73,6 +76,8 @@ class Sites(Transport):
             if len(clients) < (config.quorum or wanted):
                 raise RunError("; ".join(f"{skip.who}: {skip.why}" for skip in _skips(config, faults)))
             narrowed = _only(config, clients)
+            if config.secure_aggregation:
+                narrowed = narrowed.with_defaults(colluders=max(said[client].colluders or 1 for client in clients))
             if config.quorum and config.quorum > narrowed.clients_a_round:
                 raise RunError(f"only {len(clients)} sites would take part, too few for this fraction and quorum")
             run = resolve(narrowed, task, [said[client].examples for client in clients])
@@ -80,6 +85,11 @@ class Sites(Transport):
             vars(self).pop("server", None)  # it was made for the sites of the last try
             proposals = {client: self.server.proposal(client) for client in range(1, len(clients) + 1)}
             _, refusals = self._survey(narrowed, "check", proposals.get, quorum=0, grace=GRACE_SECONDS)
+            if not refusals and (sharing := self.run.terms(1).sharing):
+                trial = Rosters(
+                    replace(self._broadcast(narrowed, None), grace=GRACE_SECONDS), sharing, proposals.__getitem__
+                )
+                trial.current()  # shows that the sites have pinned each other
             if not refusals:
                 return
             faults |= {clients[client - 1]: refusal for client, refusal in refusals.items()}

@@ -45,12 +45,13 @@ def _rate_for_noise(config: RunConfig, sizes: list[int], objective: Objective) -
     plans = [Terms.from_config(config, client).plan(size) for client, size in enumerate(sizes, start=1)]
     weights = np.array([plan.batch_size if config.algorithm == "fedsgd" else plan.examples for plan in plans])
     momentum = config.momentum or 0
+    private, sharing = [plan for plan in plans if isinstance(plan, PrivacyPlan)], Terms.from_config(config, 1).sharing
+    share = sharing.share(private).noise_multiplier * config.clip_norm if sharing else None
     deviations = [
-        plan.noise_std
+        (share or plan.noise_std)
         / plan.batch_size
         * np.linalg.norm((1 - momentum ** np.arange(1, plan.steps + 1)) / (1 - momentum))
-        for plan in plans
-        if isinstance(plan, PrivacyPlan)
+        for plan in private
     ]
     at_rate_one = (
         np.linalg.norm(weights * deviations) / weights.sum() * math.sqrt(config.clients / config.clients_a_round)

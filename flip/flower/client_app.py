@@ -14,6 +14,7 @@ from flip.clients.site import Site
 from flip.config.record import Record
 from flip.flower import content
 from flip.protocol import messages
+from flip.protocol.masking import Manifest, Rejected
 from flip.protocol.messages import CentreRequest, Proposal, Release, RoundRequest, Weights
 
 logger = logging.getLogger(__name__)
@@ -27,6 +28,14 @@ def create_client_app(open_client: Callable[[Context], Client | Site]) -> Client
     @app.query("reserve")
     def reserve(message: Message, context: Context) -> Message:
         return _reply(message, open_client(context).reserve(content.decode(Proposal, message.content)))
+
+    @app.query("offer")
+    def offer(message: Message, context: Context) -> Message:
+        return _reply(message, open_client(context).offer(content.decode(Proposal, message.content)))
+
+    @app.query("agree")
+    def agree(message: Message, context: Context) -> Message:
+        return _reply(message, open_client(context).agree(content.decode(Manifest, message.content)))
 
     def releasing(verb: str, kind: type[Proposal]) -> ClientAppCallable:
         def handle(message: Message, context: Context) -> Message:
@@ -70,8 +79,8 @@ def _keep_errors_local(message: Message, context: Context, handle: ClientAppCall
     """Flower would send an exception's text to the server, and that text could quote an example."""
     try:
         return handle(message, context)
-    except (Refusal, messages.Unreadable) as refusal:
-        reason = str(refusal) if isinstance(refusal, Refusal) else f"the request {refusal}"
+    except (Refusal, Rejected, messages.Unreadable) as refusal:
+        reason = f"the request {refusal}" if isinstance(refusal, messages.Unreadable) else str(refusal)
         logger.info("Refused a request: %s", messages.printable(reason))
         code = content.FINAL_REFUSAL if isinstance(refusal, FinalRefusal) else ErrorCode.MOD_FAILED_PRECONDITION
         return Message(Error(code, reason), reply_to=message)

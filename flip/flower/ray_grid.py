@@ -8,14 +8,14 @@ import sys
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from flwr.app import Context, Error, Message
+from flwr.app import ConfigRecord, Context, Error, Message
 from flwr.clientapp import ClientApp
 from flwr.common.constant import ErrorCode
 
@@ -31,6 +31,7 @@ from flip.models.assembly import assemble
 from flip.models.checkpoint import Checkpoint
 from flip.objectives import Objective
 from flip.outbound import RAY_SWITCHES, SWITCHES
+from flip.protocol.masking import Party
 from flip.runs.control import RunControl
 from flip.storage import cache_home
 
@@ -53,6 +54,7 @@ class Workload:
     persons: Indices | None
     shards: list[Indices]
     control: RunControl
+    parties: list[Party]  # under shared noise
 
 
 class RayGrid(LocalGrid):
@@ -90,8 +92,11 @@ class RayGrid(LocalGrid):
     def _collect(self, future: Any, request: Message) -> Message:
         from ray.exceptions import RayError
 
+        reply: Message
         try:
-            reply: Message = self._pool.fetch_result_and_return_actor_to_pool(future)[0]
+            reply, self._contexts[request.metadata.dst_node_id] = self._pool.fetch_result_and_return_actor_to_pool(
+                future
+            )
         except RayError as error:
             logger.error("Log of Ray: %s", error)
             del self._pool._future_to_actor[future]  # which ends the worker, if it still lives
@@ -207,8 +212,12 @@ def _worker_app(reference: Any, device: str) -> ClientApp:
         number = context.node_id
         rows, ledger = workload.shards[number - 1], Ledger(workload.control.ledger_file(number))
         persons = None if workload.persons is None else workload.persons[rows]
+        # Any worker may get the client's next request, so its keys travel with its context.
+        memory: Any = context.state.setdefault("masking", ConfigRecord())
+        party = replace(workload.parties[number - 1], memory=memory) if workload.parties else None
+        examples = workload.train.select(rows)
         return Client.holding(
-            workload.train.select(rows), persons=persons, number=number, learner=assembly.learner, ledger=ledger
+            examples, persons=persons, number=number, learner=assembly.learner, ledger=ledger, party=party
         )
 
     return create_client_app(open_client)

@@ -30,6 +30,14 @@ def guarantee(epsilon: float, delta: float | None, adjacency: str | None) -> str
     return f"epsilon {rounded_up(epsilon)} at delta {delta!r} ({adjacency})"
 
 
+def assumption(colluders: int, epsilon_alone: float) -> str:
+    """It follows the guarantee of a run with shared noise."""
+    return (
+        f"The noise is shared, so that assumes at most {counted(colluders, 'client')} colluding with the server. "
+        f"If more do, epsilon is {rounded_up(epsilon_alone)}."
+    )
+
+
 def duration(seconds: float) -> str:
     if seconds < 90:
         return f"{max(5, 5 * round(seconds / 5))} seconds"

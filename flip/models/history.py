@@ -25,11 +25,13 @@ class EarlierRun(BaseModel):
     delta: float | None = None
     adjacency: Adjacency | None = None
     known: bool = True
+    colluders: int | None = None  # under shared noise, `epsilon` assumes no more
+    epsilon_alone: float | None = None
 
     @classmethod
     def of(cls, summary: BaseModel, *, run_id: str, name: str) -> Self:
         """From a run's summary. `name` is for a run that has none."""
-        facts = summary.model_dump(include={"name", "task", "unit", "epsilon", "delta", "adjacency"})
+        facts = summary.model_dump(include=set(cls.model_fields))
         return cls.model_validate(facts | {"name": facts["name"] or name, "run_id": run_id})
 
     def sentence(self) -> str:
@@ -39,7 +41,9 @@ class EarlierRun(BaseModel):
         if self.epsilon is None:
             return f"{start} with no privacy: no epsilon holds for the rows that it saw."
         guarantee = formatting.guarantee(self.epsilon, self.delta, self.adjacency)
-        return f"{start} with {guarantee} for each {self.unit}. For a {self.unit} in both runs, the budgets add up."
+        shared = f" {formatting.assumption(self.colluders, self.epsilon_alone or 0)}" if self.colluders else ""
+        adding = f"For a {self.unit} in both runs, the budgets add up."
+        return f"{start} with {guarantee} for each {self.unit}.{shared} {adding}"
 
 
 _HISTORY = TypeAdapter(tuple[EarlierRun, ...])

@@ -49,6 +49,9 @@ class Introduction(Record):
     unit: Unit = "row"
     backend: Literal["cuda", "cpu", "torch"] | None = None
     precision: Precision | None = None  # of its latest release
+    colluders: int | None = Field(None, ge=1)  # that it tolerates under shared noise; None if it refuses that
+    epsilon_alone_spent: NonNegativeFloat | None = None  # None until a run has shared its noise
+    cap_alone: float | None = None
 
     @property
     def epsilon_left(self) -> float:
@@ -103,6 +106,7 @@ class RoundRequest(Proposal):
 
     round: int = Field(ge=0, le=MAX_STEPS)  # 0 asks for scores of the starting model
     centre: tuple[float, ...] = Field((), repr=False)  # in place of the recipe's, once the clients have released one
+    manifest: str | None = Field(None, max_length=64)  # under shared noise, the digest of the roster to mask for
 
 
 class CentreRequest(Proposal):
@@ -110,6 +114,7 @@ class CentreRequest(Proposal):
 
     anchor: tuple[float, ...] = Field(min_length=1, repr=False)
     radius: float = Field(ge=1e-6, le=1e12)
+    manifest: str | None = Field(None, max_length=64)
 
 
 @dataclass(frozen=True)

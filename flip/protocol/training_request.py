@@ -3,7 +3,7 @@
 import math
 from dataclasses import asdict
 from fractions import Fraction
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field
 
@@ -18,6 +18,7 @@ from flip.engine.settings import AlgorithmName
 from flip.errors import InputError
 from flip.mechanism import Banded, BaselinePlan, Budget, Mechanism, NoiseName, Plan, PrivacyPlan, Schedule, Unit
 from flip.protocol.hold_out import NONE_HELD_OUT, HoldOut, hold_out, score_shares
+from flip.protocol.sharing import Share, Sharing
 
 
 class Privacy(Record):
@@ -45,6 +46,22 @@ class Receipt(Record):
     score_share: float = Field(0, ge=0, le=1)  # of the scores' budget, as far as it is spent
     backend: Literal["cuda", "cpu", "torch"] | None = None  # what it really runs on
     precision: Precision | None = None
+    sharing: Sharing | None = None  # under shared noise, `epsilon` rests on this assumption
+    epsilon_alone: float | None = None  # and this holds if it fails
+    share: Share | None = None  # the noise that it really added to its latest masked sum
+
+    def spending(self, *, steps: int, centred: bool, score_share: float) -> Self:
+        """The same receipt for these releases, with the epsilons that follow from them."""
+        released: dict[str, Any] = {"steps": steps, "centred": centred, "score_share": score_share}
+        epsilons = {}
+        if isinstance(self.plan, PrivacyPlan) and self.delta:
+            epsilons["epsilon"] = epsilon_released(self.plan, **released, delta=self.delta)
+            if self.sharing:
+                alone = epsilon_released(self.sharing.alone(self.plan), **released, delta=self.delta)
+                if math.isinf(alone):
+                    raise InputError("epsilon is so high that none would hold if the sites colluded: lower it")
+                epsilons["epsilon_alone"] = max(alone, epsilons["epsilon"])
+        return self.model_copy(update=released | epsilons)
 
 
 class Correlation(Record):
@@ -95,6 +112,7 @@ class Terms(Record):
     centre: bool = False  # whether the client releases the mean of the head's input
     scores: bool = False  # whether it holds units out, and releases scores on them
     scores_start: bool = False  # whether those include the starting model's
+    sharing: Sharing | None = None  # whether it masks its gradients and the centre, and adds only a share of the noise
 
     @classmethod
     def from_config(cls, config: RunConfig, client: int) -> Self:
@@ -115,6 +133,7 @@ class Terms(Record):
             centre=config.centre == "private",
             scores=config.scoring == "clients",
             scores_start=config.scores_start,
+            sharing=Sharing(sites=config.clients, colluders=config.colluders) if config.secure_aggregation else None,
         )
 
     @property
@@ -146,6 +165,8 @@ class Terms(Record):
 
     def plan(self, size: int) -> Plan:
         schedule, privacy = self.schedule(size), self.privacy
+        if self.sharing:
+            self._check_sharing(self.sharing)
         if isinstance(privacy, NoPrivacy):
             return BaselinePlan(**asdict(schedule), seed=privacy.seed)
         return calibrate(
@@ -160,17 +181,21 @@ class Terms(Record):
     def receipt(
         self, plan: Plan, *, client: int, round: int, steps: int, centred: bool = False, score_share: float = 0
     ) -> Receipt:
-        epsilon = delta = None
-        if isinstance(plan, PrivacyPlan) and self.budget:
-            delta = self.budget.delta
-            epsilon = epsilon_released(plan, steps=steps, centred=centred, score_share=score_share, delta=delta)
-        return Receipt(
-            client=client,
-            round=round,
-            plan=plan,
-            steps=steps,
-            centred=centred,
-            score_share=score_share,
-            epsilon=epsilon,
-            delta=delta,
+        delta = self.budget.delta if self.budget and isinstance(plan, PrivacyPlan) else None
+        blank = Receipt(client=client, round=round, plan=plan, steps=0, epsilon=None, delta=delta, sharing=self.sharing)
+        return blank.spending(steps=steps, centred=centred, score_share=float(score_share))
+
+    def last_receipt(self, size: int, client: int = 1) -> Receipt:
+        """What the client will have spent when the run is over."""
+        plan = self.plan(size)
+        return self.receipt(
+            plan, client=client, round=self.rounds, steps=plan.steps, centred=self.centre, score_share=self.scores
         )
+
+    def _check_sharing(self, sharing: Sharing) -> None:
+        if self.algorithm != "fedsgd":
+            raise InputError("shared noise does not cover local steps")
+        if not isinstance(self.privacy, Privacy) or isinstance(self.privacy.mechanism, Banded):
+            raise InputError("shared noise needs privacy with independent noise")
+        if sharing.sites < sharing.fewest_sites:
+            raise InputError("shared noise needs two more sites than may collude")

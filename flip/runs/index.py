@@ -26,6 +26,8 @@ class Spent(Record):
     planned_epsilon: float  # the whole budget, until the run has finished
     delta: float
     finished: bool
+    epsilon_alone: float | None = None  # under shared noise, if the other clients collude
+    planned_epsilon_alone: float | None = None
 
     @classmethod
     def of(cls, config: RunConfig, summary: Summary | None) -> "Spent":
@@ -38,6 +40,8 @@ class Spent(Record):
             planned_epsilon=epsilon if finished else budget,
             delta=config.delta,
             finished=finished,
+            epsilon_alone=summary and summary.epsilon_alone,
+            planned_epsilon_alone=summary and (summary.epsilon_alone if finished else summary.planned_epsilon_alone),
         )
 
     def progress(self) -> tuple[float, bool]:

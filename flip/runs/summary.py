@@ -7,13 +7,14 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, NonNegativeFloat, computed_field
 
-from flip.accounting.guarantee import epsilon_released
+from flip import formatting
 from flip.mechanism import Accountant, Adjacency, PrivacyPlan, Sampler, Unit
 from flip.models.history import EarlierRun
 from flip.protocol.training_request import Correlation, Receipt
 from flip.runs.quality import Quality
 
 Status = Literal["planned", "running", "paused", "stopped", "failed", "completed"]
+_SHARED = {"noise_multiplier", "centre_noise_multiplier"}
 
 
 class ClientSummary(BaseModel):
@@ -24,8 +25,9 @@ class ClientSummary(BaseModel):
     examples: int  # in units: rows, or persons
     steps: int  # taken; in a dry run, planned
     planned_steps: int
-    noise_multiplier: float
+    noise_multiplier: float  # of its own draw: under shared noise, its latest share
     epsilon: NonNegativeFloat | None  # of all that it has released; None without privacy
+    epsilon_alone: NonNegativeFloat | None = None  # under shared noise, if all the others collude
     unanswered: tuple[int, ...] = ()  # rounds that a site was sent since its last receipt; `steps` counts them
     batch_size: int | None = None
     held_out: int = 0  # as planned. The true number is secret
@@ -48,10 +50,10 @@ class ClientSummary(BaseModel):
             key: value for key, value in asdict(plan).items() if key.endswith("noise_multiplier")
         }
         return cls(
-            **receipt.model_dump(
-                include={"client", "steps", "epsilon", "centred", "score_share", "backend", "precision"}
-            ),
-            **noises,
+            **receipt.model_dump(include={"client", "steps", "centred", "score_share", "backend", "precision"}),
+            **noises | (receipt.share.model_dump(include=_SHARED) if receipt.share else {}),
+            epsilon=receipt.epsilon,
+            epsilon_alone=receipt.epsilon_alone,
             name=name,
             examples=plan.examples,
             batch_size=plan.batch_size,
@@ -61,14 +63,11 @@ class ClientSummary(BaseModel):
 
     def after(self, receipt: Receipt) -> "ClientSummary":
         """A centre or scores that were presumed released stay counted."""
-        changed, plan = self.of(receipt, self.name, self.held_out), receipt.plan
         centred, share = self.centred or receipt.centred, max(self.score_share, receipt.score_share)
-        if (centred, share) == (receipt.centred, receipt.score_share) or not isinstance(plan, PrivacyPlan):
-            return changed
-        epsilon = epsilon_released(
-            plan, steps=receipt.steps, centred=centred, score_share=share, delta=receipt.delta or 0
-        )
-        return changed.model_copy(update={"centred": centred, "score_share": share, "epsilon": epsilon})
+        if (centred, share) != (receipt.centred, receipt.score_share) and isinstance(receipt.plan, PrivacyPlan):
+            receipt = receipt.spending(steps=receipt.steps, centred=centred, score_share=share)
+        planned_share = self.model_dump(include=_SHARED) if receipt.sharing and not receipt.share else {}
+        return self.of(receipt, self.name, self.held_out).model_copy(update=planned_share)
 
 
 class Skip(BaseModel):
@@ -79,8 +78,12 @@ class Skip(BaseModel):
     round: int  # 0 for a site that was left out of the whole run
     who: str
     why: str
+    aborted: bool = False  # under shared noise the round, or for 0 the centre, is spent and of no use
 
     def sentence(self) -> str:
+        if self.aborted:
+            what = f"Round {self.round}" if self.round else "The private centre, for which a public one stands in,"
+            return f"{what} was aborted and stays spent, for want of {self.who}: {self.why}"
         return f"{f'Round {self.round}' if self.round else 'The run'} went on without {self.who}: {self.why}"
 
 
@@ -120,6 +123,8 @@ class Summary(BaseModel):
     choices: tuple[str, ...] = ()  # what flip chose and why
     flags: str = ""  # those choices as options
     model_sha256: str | None = None  # of `model/`, as it was exported
+    colluders: int | None = None  # under shared noise, `epsilon` assumes that no more clients side with the server
+    planned_epsilon_alone: float | None = None  # of the whole run
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -127,6 +132,16 @@ class Summary(BaseModel):
         """The worst client's. Shards are disjoint, so it holds for every example of the run."""
         spent = [client.epsilon for client in self.clients if client.epsilon is not None]
         return max(spent) if len(spent) == len(self.clients) else None
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def epsilon_alone(self) -> float | None:
+        """Under shared noise, the worst client's epsilon if all the others collude."""
+        return max(client.epsilon_alone or 0 for client in self.clients) if self.colluders else None
+
+    def assumption(self) -> str | None:
+        """What must be said wherever the epsilon of a run with shared noise is."""
+        return formatting.assumption(self.colluders, self.epsilon_alone or 0) if self.colluders else None
 
     def changed(self, **changes: object) -> Self:
         return self.model_copy(update=changes)

@@ -24,6 +24,8 @@ class Total(Record):
     epsilon: float
     planned_epsilon: float  # with each unfinished run at its whole budget
     delta: float
+    epsilon_alone: float | None = None  # if any run shared its noise, the total should its clients have colluded
+    planned_epsilon_alone: float | None = None
 
 
 class Spending(Record):
@@ -41,6 +43,12 @@ class Spending(Record):
             if total.planned_epsilon > total.epsilon:
                 planned = formatting.rounded_up(total.planned_epsilon)
                 sentences.append(f"With unfinished runs counted at their whole budgets, that is epsilon {planned}.")
+            if (alone := total.epsilon_alone) is not None:
+                whole = total.planned_epsilon_alone or 0
+                sentences.append(
+                    f"Some noise was shared. If too many clients colluded, epsilon is {formatting.rounded_up(alone)}"
+                    + (f", or {formatting.rounded_up(whole)} with whole budgets." if whole > alone else ".")
+                )
         if len(self.totals) > 1:
             sentences.append("Different adjacencies or units cannot be added, and no total covers another's runs.")
         if count := self.runs_without_privacy:
@@ -100,6 +108,9 @@ def _overlap(data_name: str, other: str) -> bool:
 
 
 def _total(adjacency: Adjacency, unit: Unit, runs: list[Spent]) -> Total:
+    is_shared = any(run.epsilon_alone is not None for run in runs)
+    alone = math.fsum(run.epsilon_alone or run.epsilon for run in runs)
+    planned_alone = math.fsum(run.planned_epsilon_alone or run.planned_epsilon for run in runs)
     return Total(
         adjacency=adjacency,
         unit=unit,
@@ -107,6 +118,8 @@ def _total(adjacency: Adjacency, unit: Unit, runs: list[Spent]) -> Total:
         epsilon=math.fsum(run.epsilon for run in runs),
         planned_epsilon=math.fsum(run.planned_epsilon for run in runs),
         delta=math.fsum(run.delta for run in runs),
+        epsilon_alone=alone if is_shared else None,
+        planned_epsilon_alone=planned_alone if is_shared else None,
     )
 
 

@@ -9,6 +9,7 @@ from flip.engine.optimizer import Optimizer, State
 from flip.engine.settings import AlgorithmName, OptimizerSettings
 from flip.errors import Divergence, RunError
 from flip.mechanism import Schedule
+from flip.protocol.masking import MaskedSum
 from flip.protocol.messages import NOT_FINITE, Weights, check_tensors
 
 
@@ -68,6 +69,24 @@ class FedSGD(Algorithm):
         if not parameters.values.isfinite().all():
             raise Divergence("the model's weights are")
         return parameters.snapshot(), optimizer.state()
+
+
+class MaskedFedSGD(FedSGD):
+    """The same step, from gradients of which only the total can be read. It needs every client of the roster."""
+
+    def __init__(
+        self, weights: Weights, state: State, learner: Learner, optimizer: OptimizerSettings, *, grid: float
+    ) -> None:
+        super().__init__(weights, state, learner, optimizer)
+        self._masked, self._grid = MaskedSum(like=weights), grid
+
+    def add(self, update: Weights, schedule: Schedule) -> None:
+        self._masked.add(update)
+        self._divisor += schedule.batch_size
+
+    def result(self) -> tuple[Weights, State]:
+        self._sums = self._masked.reveal(self._grid)
+        return super().result()
 
 
 ALGORITHMS: dict[AlgorithmName, type[Algorithm]] = {"fedavg": FedAvg, "fedsgd": FedSGD}

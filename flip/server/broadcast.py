@@ -12,7 +12,7 @@ from flip.server.algorithms import NotFinite
 
 AnyRecord = TypeVar("AnyRecord", bound=Record)
 Faults = dict[int, RunError]  # by client
-Verb = Literal["introduce", "check", "reserve", "centre", "train", "score", "close"]
+Verb = Literal["introduce", "check", "reserve", "offer", "agree", "centre", "train", "score", "close"]
 
 
 class Answer(Protocol):
@@ -58,7 +58,13 @@ class Broadcast(ABC):
             return
         if all(isinstance(fault, NotFinite) for fault in faults.values()):
             raise Divergence(f"{occasion}{self.members[min(faults)].title}: its update is")
-        named = "; ".join(f"{self.members[client].title}: {faults[client]}" for client in sorted(faults))
         is_final = len(clients) - sum(isinstance(fault, CannotResume) for fault in faults.values()) < needed
         quorum = f". The quorum is {needed} of {len(clients)}" * (self.quorum is not None)
-        raise (CannotResume if is_final else RunError)(occasion + named + quorum)
+        raise (CannotResume if is_final else RunError)(occasion + self.name_faults(faults) + quorum)
+
+    def name_faults(self, faults: Faults) -> str:
+        return "; ".join(f"{who}: {why}" for who, why in self.reasons(faults).items())
+
+    def reasons(self, faults: Faults) -> dict[str, str]:
+        """By the clients' titles."""
+        return {self.members[client].title: str(faults[client]) for client in sorted(faults)}

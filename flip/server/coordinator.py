@@ -4,6 +4,7 @@ import math
 import random
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -18,12 +19,13 @@ from flip.protocol.messages import SUM, CentreRequest, Proposal, RoundRequest, W
 from flip.protocol.training_request import Receipt
 from flip.runs.folder import RoundRecord, RunFolder
 from flip.runs.quality import Measurement, Quality, Scores
-from flip.runs.summary import Skip
-from flip.server.algorithms import ALGORITHMS
+from flip.server.algorithms import ALGORITHMS, Algorithm, MaskedFedSGD
 from flip.server.broadcast import Answer, Broadcast, Faults, Verb
 from flip.server.centre import Vector
 from flip.server.global_model import GlobalModel
 from flip.server.journal import Journal
+from flip.server.masked_rounds import MaskedRounds
+from flip.server.rosters import Roster, Rosters
 
 # Under FedSGD a round is one step, and scoring each could take longer than training.
 _SCORINGS_OF_A_HEAD, _SCORINGS = 20, 2
@@ -59,6 +61,11 @@ class Coordinator:
     export: Callable[[Weights], None]
     on_release: Callable[[Receipt], None] = lambda receipt: None
 
+    @cached_property
+    def _masked(self) -> MaskedRounds | None:
+        sharing = self.proposal(1).terms.sharing
+        return sharing and MaskedRounds(Rosters(self.broadcast, sharing, self.proposal), self.journal)
+
     def reserve(self) -> None:
         """Every client, chosen or not, binds itself to its data and terms before any of them trains.
 
@@ -83,6 +90,8 @@ class Coordinator:
                     "cannot go back. Resume that copy"
                 )
         self.journal.note(receipts)
+        if self._masked:
+            self._masked.reserved = receipts
 
     def run(self, prepare: Callable[[], None]) -> None:
         """However it ends, status.json says so and counts every release that has arrived."""
@@ -136,31 +145,58 @@ class Coordinator:
 
     def _find_centre(self) -> None:
         anchor, clients, objective = self.model.anchor(), list(self.broadcast.members), self.model.objective
-        self.journal.presume_answers(clients, centred=True)
-        sums, faults = self._gather(
-            self.broadcast,
-            "centre",
-            lambda client: CentreRequest(
-                **dict(self.proposal(client)), anchor=anchor.point.tolist(), radius=anchor.radius
-            ),
-            self.model.learner.parameters.snapshot(),
-            len(anchor.point) + len(objective.label_counts(objective.blank_labels(0))),
-        )
-        self.broadcast.require_quorum(clients, faults, "the centre, ")
-        plans = [receipt.plan for receipt, _ in sums]
-        noise = math.hypot(*(plan.centre_noise_multiplier or 0 for plan in plans if isinstance(plan, PrivacyPlan)))
-        total, examples = np.sum([each for _, each in sums], axis=0), sum(plan.examples for plan in plans)
-        self.model.use_centre(*anchor.estimate(total, examples=examples, noise_std=noise))
+        size = len(anchor.point) + len(objective.label_counts(objective.blank_labels(0)))
+        weights = self.model.learner.parameters.snapshot()
+
+        def request(client: int, manifest: str | None = None) -> CentreRequest:
+            point = anchor.point.tolist()
+            return CentreRequest(**dict(self.proposal(client)), anchor=point, radius=anchor.radius, manifest=manifest)
+
+        if self._masked:
+            found = self._masked.centre(request, weights, size)
+        else:
+            self.journal.presume_answers(clients, centred=True)
+            sums, faults = self._gather(self.broadcast, "centre", request, weights, size)
+            self.broadcast.require_quorum(clients, faults, "the centre, ")
+            plans = [receipt.plan for receipt, _ in sums]
+            noise = math.hypot(*(plan.centre_noise_multiplier or 0 for plan in plans if isinstance(plan, PrivacyPlan)))
+            found = np.sum([each for _, each in sums], axis=0), sum(plan.examples for plan in plans), noise
+        if found:
+            self.model.use_centre(*anchor.estimate(found[0], examples=found[1], noise_std=found[2]))
+        else:
+            self.model.use_centre(anchor.point, ())
         self.folder.set_centre(self.model.recipe.centre, self.model.label_shares)
 
     def _train(self, round: int, weights: Weights, state: State) -> tuple[Weights, State, tuple[Receipt, ...]]:
-        clients, receipts, journal = chosen_clients(self.config, round), {}, self.journal
-        algorithm = ALGORITHMS[self.config.algorithm or "fedavg"](weights, state, self.model.learner, self.optimizer)
+        start = weights, state, self.model.learner, self.optimizer
+        if not self._masked:
+            clients, algorithm = (
+                chosen_clients(self.config, round),
+                ALGORITHMS[self.config.algorithm or "fedavg"](*start),
+            )
+            receipts, faults = self._ask_for_updates(clients, round, weights, algorithm)
+            self.broadcast.require_quorum(clients, faults, f"round {round}, ")
+            self.journal.note_skips(round, self.broadcast.reasons(faults))
+            return *algorithm.result(), receipts
+        roster, receipts = self._masked.roster_for(round)
+        if roster is None:
+            return weights, state, receipts
+        algorithm = MaskedFedSGD(*start, grid=roster.share.grid)
+        receipts, faults = self._ask_for_updates(roster.clients, round, weights, algorithm, roster)
+        if not self._masked.is_whole(round, faults):
+            return weights, state, receipts
+        with self._masked.revealing(round):
+            return *algorithm.result(), receipts
+
+    def _ask_for_updates(
+        self, clients: list[int], round: int, weights: Weights, algorithm: Algorithm, roster: Roster | None = None
+    ) -> tuple[tuple[Receipt, ...], Faults]:
+        receipts, journal = {}, self.journal
 
         def request(client: int) -> RoundRequest:
             if self.config.deployment:
                 journal.presume_round(client, round)
-            return self._request(client, round)
+            return self._request(client, round, roster.share.manifest if roster else None)
 
         def accept(client: int, answer: Answer) -> None:
             receipt = journal.check(client, answer.record(Receipt))
@@ -168,13 +204,14 @@ class Coordinator:
             self.on_release(receipt)
             if receipt.round != round or receipt.steps < journal.confirmed_steps(client):
                 raise RunError(f"its update is stale, from round {receipt.round}")
+            if roster:
+                roster.check(receipt)
             algorithm.add(answer.tensors(), receipt.plan)
             receipts[client] = receipt
 
-        faults = self.broadcast.ask(clients, "train", request, accept, weights=self.model.for_training(weights))
-        self.broadcast.require_quorum(clients, faults, f"round {round}, ")
-        self._note_skips(round, faults)
-        return *algorithm.result(), tuple(receipts[client] for client in sorted(receipts))
+        sent = self.model.for_training(weights)
+        faults = self.broadcast.ask(clients, "train", request, accept, weights=sent, give_up_early=not roster)
+        return tuple(receipts[client] for client in sorted(receipts)), faults
 
     def _score(self, round: int, weights: Weights, start: Scores | None) -> tuple[dict[str, float], Quality | None]:
         """At the clients, it goes on with whoever answers: a missing score is no reason to lose a round."""
@@ -221,16 +258,6 @@ class Coordinator:
 
         return sums, broadcast.ask(list(broadcast.members), verb, request, accept, weights=weights)
 
-    def _request(self, client: int, round: int) -> RoundRequest:
+    def _request(self, client: int, round: int, manifest: str | None = None) -> RoundRequest:
         centre = self.model.recipe.centre if self.config.centre == "private" else ()
-        return RoundRequest(**dict(self.proposal(client)), round=round, centre=centre)
-
-    def _note_skips(self, round: int, faults: Faults) -> None:
-        if not faults:
-            return
-        members = self.broadcast.members
-        skips = [Skip(round=round, who=members[client].title, why=str(faults[client])) for client in sorted(faults)]
-        for skip in skips:
-            self.folder.log(skip.sentence())
-        earlier = [skip for skip in self.journal.summary.skipped if skip.round < round]
-        self.journal.publish(skipped=(*earlier, *skips))
+        return RoundRequest(**dict(self.proposal(client)), round=round, centre=centre, manifest=manifest)

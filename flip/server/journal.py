@@ -8,7 +8,7 @@ from flip.errors import RunError
 from flip.mechanism import PrivacyPlan
 from flip.protocol.training_request import Receipt, Terms
 from flip.runs.folder import RunFolder
-from flip.runs.summary import ClientSummary, Summary
+from flip.runs.summary import ClientSummary, Skip, Summary
 
 
 @dataclass
@@ -41,6 +41,8 @@ class Journal:
             fits &= (
                 not budget and not isinstance(plan, PrivacyPlan) and receipt.epsilon is None and receipt.delta is None
             )
+        fits &= receipt.sharing == terms.sharing and (receipt.epsilon_alone is None) == (terms.sharing is None)
+        fits &= (receipt.epsilon_alone or 0) >= 0 and (terms.sharing is not None or receipt.share is None)
         if not (fits and 0 <= receipt.steps <= plan.steps):
             raise RunError("its receipt is not for the run's terms")
         return receipt
@@ -79,6 +81,15 @@ class Journal:
             )
         self.publish(clients=tuple(known))
 
+    def note_skips(self, round: int, reasons: dict[str, str], *, aborted: bool = False) -> None:
+        """Who a round lacked, and why. They take the place of those from an earlier try at it."""
+        if not (skips := [Skip(round=round, who=who, why=why, aborted=aborted) for who, why in reasons.items()]):
+            return
+        for skip in skips:
+            self.folder.log(skip.sentence())
+        earlier = [skip for skip in self.summary.skipped if skip.round < round or not (skip.round or skip.aborted)]
+        self.publish(skipped=(*earlier, *skips))
+
     def publish(self, **changes: object) -> None:
         self._settle(**changes)
         self.folder.write_summary(self.summary)
@@ -108,7 +119,7 @@ class Journal:
             centred=changed.centred,
             score_share=changed.score_share,
         )
-        return changed.model_copy(update={"epsilon": receipt.epsilon})
+        return changed.model_copy(update={"epsilon": receipt.epsilon, "epsilon_alone": receipt.epsilon_alone})
 
     def _settle(self, **changes: object) -> None:
         self.summary = self.summary.with_receipts(self._released).changed(**changes)

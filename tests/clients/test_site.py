@@ -239,12 +239,18 @@ def test_a_run_is_frozen_at_its_first_request_and_a_repeat_gets_the_stored_reply
     assert bench.spent() == 2
 
 
-@pytest.mark.parametrize("reason", ["data has changed", "has finished"])
-def test_a_run_that_has_ended_never_starts_again_and_leaves_no_secrets(bench, reason):
+def test_changed_data_suspends_a_run_until_it_is_restored(bench):
+    bench.train(bench.start())
+    with pytest.raises(Refusal, match="data has changed"):
+        bench.train(bench.start(other_rows()), 1, 2)
+    assert bench.train(bench.start(), 1, 2).receipt.steps == 4
+
+
+def test_a_run_that_has_ended_never_starts_again_and_leaves_no_secrets(bench):
     bench.train(site := bench.start())
-    bench.start(other_rows()) if "data" in reason else site.close(bench.request())
+    site.close(bench.request())
     assert [file.name for file in bench.ledger.folder.iterdir()] == ["account.json"]
-    with pytest.raises(Refusal, match=reason):
+    with pytest.raises(Refusal, match="has finished"):
         bench.train(bench.start())
     assert bench.spent() == 2
 

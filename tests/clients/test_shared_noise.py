@@ -1,0 +1,197 @@
+"""Shared noise in a simulation, seen from outside: in the messages, the model and the run folder."""
+
+import math
+
+import dp_accounting
+import pytest
+import torch
+from dp_accounting.pld import PLDAccountant
+from safetensors.torch import load_file
+from scipy import stats
+
+import flip
+from flip.clients import statistics
+from flip.clients.client import Client
+from flip.data.demo import load_demo
+from flip.federation.resolve import resolve_simulation
+from flip.models.history import read_history
+from flip.protocol.masking import MaskedSum
+from flip.runs.folder import RunFolder
+from flip.runs.totals import Survey
+from flip.server.centre import Anchor
+from flip.server.global_model import GlobalModel
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def shared_run(settings):
+    return settings | {"secure_aggregation": True, "clients": 4, "max_examples": 200}
+
+
+def epsilon_of(noise, rate, steps):
+    step = dp_accounting.PoissonSampledDpEvent(rate, dp_accounting.GaussianDpEvent(noise))
+    return PLDAccountant(value_discretization_interval=2e-3).compose(step, steps).get_epsilon(1e-6)
+
+
+def interrupt(monkeypatch, owner, name, call):
+    """As a kill would, just before that call."""
+    real, calls = getattr(owner, name), iter(range(1, 1000))
+
+    def interrupted(*arguments, **keywords):
+        if next(calls) == call:
+            raise KeyboardInterrupt
+        return real(*arguments, **keywords)
+
+    monkeypatch.setattr(owner, name, interrupted)
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"local_steps": 2}, "later steps would depend"),
+        ({"local_epochs": 1}, "later steps would depend"),
+        ({"algorithm": "fedavg"}, "takes local steps"),
+        ({"noise": "bsr"}, "correlated"),
+        ({"fraction": 0.9}, "every client takes part"),
+        ({"no_privacy": True}, "no noise to share"),
+        ({"clients": 2}, "at least 3 clients"),
+        ({"colluders": 3}, "at least 5 clients"),
+        ({"quorum": 2}, "at least 3 clients"),
+        ({"clients": 513}, "at most 512"),
+        ({"colluders": 0}, "colluders"),
+        ({"secure_aggregation": False, "colluders": 2}, "give --secure-aggregation"),
+    ],
+)
+def test_what_cannot_be_accounted_is_refused_with_the_reason(changes, reason):
+    with pytest.raises(flip.InputError, match=reason):
+        flip.RunConfig(**{"secure_aggregation": True} | changes)
+
+
+def test_a_run_adds_the_noise_that_it_claims_and_no_message_shows_anything(shared_run, monkeypatch, own_state):
+    messages, starts = [], []
+    add, start = MaskedSum.add, GlobalModel.starting_weights
+    monkeypatch.setattr(MaskedSum, "add", lambda total, reply: (messages.append(reply["sum"]), add(total, reply)))
+    monkeypatch.setattr(GlobalModel, "starting_weights", lambda model: starts.append(start(model)) or starts[0])
+    config = flip.RunConfig(**shared_run, optimizer="sgd", learning_rate=0.1, clip_norm=0.5, max_length=32)
+    summary = flip.simulate(config)
+
+    (share,) = {client.noise_multiplier for client in summary.clients}
+    assert summary.epsilon == pytest.approx(epsilon_of(share * math.sqrt(3), 0.5, 3), rel=0.01)
+    assert summary.epsilon_alone == pytest.approx(epsilon_of(share, 0.5, 3), rel=0.01)
+    assert 2.99 < summary.epsilon <= 3 < summary.epsilon_alone
+
+    # No example reaches these positions. Their 15,360 weights give a deviation to within 0.6%.
+    name = "bert.embeddings.position_embeddings.weight"
+    moved = (load_file(summary.run / "model" / "model.safetensors")[name] - starts[0][name])[32:]
+    assert float(moved.std()) == pytest.approx(0.1 * 0.5 * share * math.sqrt(4 * 3) / 100, rel=0.03)
+
+    assert len(messages) == 12
+    for message in (messages[0], messages[0] - messages[4], messages[0] + messages[1] + messages[2]):
+        for byte in message.view(torch.uint8).view(-1, 4).T:
+            assert stats.chisquare(byte.bincount(minlength=256)).pvalue > 1e-7
+
+    (total,) = Survey.of([RunFolder(summary.run)]).spending_on(config.data_name).totals
+    (earlier,) = read_history(summary.run / "model")
+    assert total.epsilon_alone == earlier.epsilon_alone == summary.epsilon_alone
+    assert summary.assumption() in earlier.sentence()
+
+
+def test_the_step_size_of_a_head_follows_the_noise_that_is_added(checkpoint):
+    config = flip.RunConfig(model=str(checkpoint), train="head", clients=5, max_examples=100, epsilon=1, rounds=20)
+    own, shared = (resolve_simulation(config.replace(secure_aggregation=each)) for each in (False, True))
+    assert shared.config.learning_rate == pytest.approx(2 * own.config.learning_rate, rel=0.08)
+
+
+@pytest.mark.parametrize(
+    "choices",
+    [
+        {"train": "lora", "accountant": "fsrdp", "batch_size": None},
+        {"train": "bias", "accountant": "rdp", "adjacency": "replace-one", "sampler": "fixed", "colluders": 2},
+        {"train": "head", "learner": "forward", "repeats": 2, "epsilon": (1, 3, 3, 3), "partition": "linear"},
+    ],
+)
+def test_the_honest_clients_together_add_the_noise_of_every_plan(shared_run, choices):
+    config = flip.RunConfig(**shared_run | {"rounds": 2, "batch_size": 10} | choices)
+    summary = flip.simulate(config)
+    needed = max(receipt.plan.noise_multiplier for receipt in RunFolder(summary.run).read_rounds()[-1].releases)
+    for client in summary.clients:
+        assert client.noise_multiplier * math.sqrt(4 - config.colluders) == pytest.approx(needed)
+        assert client.epsilon <= config.budget(client.client).epsilon < client.epsilon_alone
+
+
+@pytest.fixture
+def own_file(shared_run, tmp_path):
+    """Persons with two rows each, and no public rows: a private centre, and scores at the clients."""
+    train = load_demo().train
+    rows = zip(train.columns[0][:240], train.labels, strict=False)
+    lines = [f'"{text}",{["no", "yes"][label]},p{at // 2}' for at, (text, label) in enumerate(rows)]
+    (file := tmp_path / "rows.csv").write_text("\n".join(["text,label,who", *lines]))
+    kept = {name: shared_run[name] for name in ("model", "secure_aggregation", "epsilon", "device", "out")}
+    return flip.RunConfig(**kept, data=file, person_column="who", train="head", clients=3, rounds=3)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "call", "aborted", "steps"),
+    [
+        (Client, "centre", 2, [0], [3, 3, 3]),
+        (RunFolder, "set_centre", 1, [], [3, 3, 3]),
+        (Client, "train", 4, [], [3, 3, 3]),
+        (Client, "train", 5, [2], [3, 2, 2]),
+        (RunFolder, "commit_round", 2, [], [3, 3, 3]),
+    ],
+)
+def test_resuming_loses_only_a_sum_that_some_had_answered(own_file, monkeypatch, owner, name, call, aborted, steps):
+    interrupt(monkeypatch, owner, name, call)
+    with pytest.raises(KeyboardInterrupt):
+        flip.simulate(own_file)
+    summary = flip.resume(own_file.out)
+    assert (summary.status, summary.unit, summary.quality.noisy) == ("completed", "person", True)
+    assert [skip.round for skip in summary.skipped if skip.aborted] == aborted
+    assert [client.steps for client in summary.clients] == steps
+    assert summary.epsilon <= 3 < summary.epsilon_alone == RunFolder(summary.run).read().summary.planned_epsilon_alone
+
+
+def test_the_centre_is_masked_and_has_the_noise_that_is_claimed(own_file, monkeypatch):
+    seen, estimate = [], Anchor.estimate
+    monkeypatch.setattr(statistics, "clipped_sum", lambda rows, bound: torch.zeros(rows.shape[1]).double())
+    monkeypatch.setattr(
+        Anchor, "estimate", lambda *both, **rest: seen.append((both[1], rest)) or estimate(*both, **rest)
+    )
+    draws, noised = [], statistics.noised
+    monkeypatch.setattr(statistics, "noised", lambda total, **rest: draws.append(rest["std"]) or noised(total, **rest))
+    summary = flip.simulate(own_file.replace(rounds=1))
+    plan, ((total, claimed),) = RunFolder(summary.run).read_rounds()[0].releases[0].plan, seen
+    share = plan.centre_noise_multiplier / math.sqrt(2)
+    assert [*draws[:3], summary.clients[0].centre_noise_multiplier] == pytest.approx([share] * 4)
+    assert claimed["noise_std"] == pytest.approx(share * math.sqrt(3))
+    assert 1e-7 < stats.chi2(32).cdf(sum((total[:32] / claimed["noise_std"]) ** 2)) < 1 - 1e-7
+    assert min(draws[3:]) >= plan.score_noise_multiplier  # scores are not masked, so each client adds all of theirs
+
+
+def test_a_client_that_keeps_failing_is_left_out_and_the_rest_add_more_noise(shared_run, monkeypatch):
+    train = Client.train
+    monkeypatch.setattr(Client, "train", lambda client, *rest: train(client, *rest) if client.number < 4 else 1 / 0)
+    config = flip.RunConfig(**shared_run | {"rounds": 4, "train": "bias"})
+    planned = flip.simulate(config.replace(dry_run=True))
+    with pytest.raises(flip.RunError, match="client 4: it failed"):
+        flip.simulate(config)
+    assert [client.steps for client in RunFolder(config.out).read().summary.clients] == [2, 2, 2, 0]
+
+    monkeypatch.setattr(
+        Client, "offer", lambda client, *rest, offer=Client.offer: offer(client, *rest) if client.number < 4 else 1 / 0
+    )
+    summary = flip.resume(config.out, quorum=3)
+    assert [(skip.round, skip.aborted) for skip in summary.skipped] == [(1, True), (2, True), (3, False)]
+    assert summary.clients[0].noise_multiplier == pytest.approx(planned.clients[0].noise_multiplier * math.sqrt(3 / 2))
+    assert (summary.clients[0].steps, summary.epsilon) == (4, planned.epsilon)
+
+
+def test_masks_that_do_not_cancel_end_the_run_and_resuming_goes_on(shared_run, monkeypatch):
+    add, damaged = MaskedSum.add, iter([True])
+    monkeypatch.setattr(MaskedSum, "add", lambda total, reply: add(total, {"sum": reply["sum"] + next(damaged, 0)}))
+    config = flip.RunConfig(**shared_run | {"rounds": 2, "train": "bias"})
+    with pytest.raises(flip.RunError, match="do not cancel"):
+        flip.simulate(config)
+    summary = flip.resume(config.out)
+    assert (summary.status, [(skip.round, skip.aborted) for skip in summary.skipped]) == ("completed", [(1, True)])
