@@ -4,7 +4,7 @@ READY := .venv/.ready
 NVCC := nvidia-cuda-nvcc==13.0.88 nvidia-cuda-crt==13.0.88 nvidia-nvvm==13.0.88 \
 	nvidia-cuda-runtime==13.0.96 nvidia-cuda-cccl==13.0.85
 
-.PHONY: setup demo test lint nvcc gpu-check
+.PHONY: setup demo test test-quick docs lint nvcc gpu-check
 
 setup: $(READY)
 
@@ -14,6 +14,13 @@ demo: $(READY)
 # The tests' models are too small to use a second thread, so each core takes files of its own.
 test: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+test-quick: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
+
+# Rewrites the table of options in docs/commands.md.
+docs: $(READY)
+	$(BIN)/python -m flip.config docs/commands.md
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -10,11 +10,25 @@ if TYPE_CHECKING:
     from flip.config import RunConfig
     from flip.federation.export import export
     from flip.federation.lifecycle import resume, simulate
+    from flip.federation.observer import Observer
     from flip.models.generation import generate
     from flip.models.prediction import predict
+    from flip.runs.control import Progress
     from flip.runs.summary import Summary
 
-__all__ = ["InputError", "RunConfig", "RunError", "Summary", "export", "generate", "predict", "resume", "simulate"]
+__all__ = [
+    "InputError",
+    "Observer",
+    "Progress",
+    "RunConfig",
+    "RunError",
+    "Summary",
+    "export",
+    "generate",
+    "predict",
+    "resume",
+    "simulate",
+]
 __version__ = "0.2.0"
 
 outbound.switch_off()
@@ -22,6 +36,8 @@ compat.install()
 
 # Loaded on first use, so that `import flip` does not pay for torch and Flower.
 _HOMES = {
+    "Observer": "flip.federation.observer",
+    "Progress": "flip.runs.control",
     "RunConfig": "flip.config",
     "Summary": "flip.runs.summary",
     "export": "flip.federation.export",

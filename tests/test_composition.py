@@ -6,12 +6,11 @@ from itertools import combinations, product
 
 import numpy as np
 import pytest
-import typer
 from transformers import AutoTokenizer
 from typer.testing import CliRunner
 
 import flip
-from flip.cli.simulate import simulate
+from flip.cli.main import app
 from flip.report.facts import build_report
 from flip.report.verify import mismatches
 from flip.runs.folder import RunFolder
@@ -112,9 +111,8 @@ def test_the_others_are_refused_by_name_before_any_work(case, config, tmp_path):
 
 @pytest.mark.parametrize("case", pairwise(lambda case: is_accounted(case) and is_trainable(case))[:6])
 def test_flags_a_file_and_python_give_the_same_plan(case, config, tmp_path):
-    settings, app = config(case).replace(dry_run=True), typer.Typer()
-    app.command()(simulate)
+    settings = config(case).replace(dry_run=True)
     (tmp_path / "run.toml").write_text(settings.to_toml())
     for arguments in (shlex.split(settings.to_command())[2:], [str(tmp_path / "run.toml")]):
-        printed = CliRunner().invoke(app, [*arguments, "--json"]).stdout
+        printed = CliRunner().invoke(app, ["simulate", *arguments, "--json"]).stdout
         assert flip.Summary.model_validate_json(printed) == flip.simulate(settings)

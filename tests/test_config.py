@@ -1,10 +1,14 @@
-import inspect
 import math
+import os
+from pathlib import Path
 
+import click
 import pytest
+import typer
 
 from flip import InputError, RunConfig
-from flip.cli.simulate import simulate
+from flip.cli.main import app
+from flip.config.options import options_table
 from flip.mechanism import Budget, FixedSize, Poisson
 
 
@@ -66,6 +70,36 @@ def test_a_wrong_file_is_named(tmp_path, text, message):
         RunConfig.from_file(tmp_path / "run.toml")
 
 
-def test_every_setting_is_a_flag():
-    flags = set(inspect.signature(simulate).parameters) - {"file", "as_json"}
-    assert flags == set(RunConfig.model_fields) - {"deployment", "sites"}
+def test_every_setting_is_a_flag_and_the_common_ones_lead_the_help():
+    command = typer.main.get_command(app).commands["simulate"]
+    flags = [each.opts[0] for each in command.get_params(click.Context(command)) if each.name in RunConfig.model_fields]
+    settings = set(RunConfig.model_fields) - {"deployment", "sites", "tables", "eval_table"}
+    assert {flag[2:].replace("-", "_") for flag in flags} == settings
+    assert {"--data", "--epsilon", "--out"} < set(flags[:11])
+
+
+def test_the_manual_lists_the_options_as_they_are_declared():
+    assert options_table(RunConfig) in (Path(__file__).parents[1] / "docs/commands.md").read_text(), "run make docs"
+
+
+@pytest.mark.parametrize(
+    ("settings", "train"),
+    [
+        ({}, "auto"),
+        ({"rounds": 3, "batch_size": 8, "accountant": "rdp", "head": "prompt"}, "auto"),
+        ({"learning_rate": 0.1}, "full"),
+        ({"head": "mean"}, "full"),
+        ({"local_steps": 2}, "full"),
+        ({"precision": "fp32"}, "full"),
+        ({"learner": "forward"}, "head"),
+        ({"train": "auto", "learning_rate": 0.1}, "auto"),
+    ],
+)
+def test_options_of_full_training_still_mean_it(settings, train):
+    assert RunConfig(**settings).train == train
+
+
+@pytest.mark.parametrize("name", ["data", "eval_data", "out"])
+def test_a_name_that_is_not_utf8_is_refused(name):
+    with pytest.raises(InputError, match=r"caf\\xe9.csv is not UTF-8"):
+        RunConfig(**{name: Path(os.fsdecode(b"caf\xe9.csv"))})

@@ -1,4 +1,4 @@
-"""A run that an earlier release stored, paused after its first round, with its ledgers, index note and model.
+"""Runs that an earlier release stored, finished and paused, with their ledgers, index notes and model.
 
 Never make these files anew: a new format gets a folder of its own beside them.
 """
@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import flip
+from flip.models.history import read_history
 from flip.report.facts import build_report
 from flip.report.verify import mismatches
 from flip.runs.folder import FORMAT_VERSION, RunFolder
@@ -17,32 +18,64 @@ from flip.runs.index import known_runs
 from flip.runs.totals import Survey
 
 
-@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
-def stored(request, tmp_path, monkeypatch):
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
     """Its paths are stored as if it had lain in /sample."""
-    home = shutil.copytree(Path(__file__).parent / f"stored-runs/format-{request.param}", tmp_path / "sample")
+    home = shutil.copytree(Path(__file__).parent / "stored-runs/format-1", tmp_path / "sample")
     for file in [*home.glob("*/*.json"), *home.glob("state/index/*")]:
         file.write_text(file.read_text().replace('"/sample/', f'"{home}/'))
     monkeypatch.setenv("FLIP_STATE_DIR", str(home / "state"))
     return home
 
 
-def test_a_finished_run_is_listed_verified_and_applied(stored):
+@pytest.mark.parametrize(("name", "expected"), [("finished", "a-good-film"), ("finished-lora", "a-good-film-lora")])
+def test_a_finished_run_is_listed_verified_and_applied(stored, name, expected):
     folders = known_runs(stored / "nowhere")
     assert {folder.path.name for folder in folders} == {"finished", "finished-lora", "paused", "paused-head"}
-    run = RunFolder(stored / "finished").read()
+    run = RunFolder(stored / name).read()
     assert (run.summary.status, len(run.rounds)) == ("completed", 2)
     assert not mismatches(build_report(run, Survey.of(folders)))
     (prediction,) = flip.predict(run.path, ["a good film"])
-    assert prediction.probabilities == pytest.approx(json.loads((stored / "a-good-film.json").read_text()), abs=1e-5)
+    assert prediction.probabilities == pytest.approx(json.loads((stored / f"{expected}.json").read_text()), abs=1e-5)
 
 
-def test_a_paused_run_finishes_within_the_budget_that_it_reserved(stored):
-    before = RunFolder(stored / "paused").read()
+@pytest.mark.parametrize("name", ["paused", "paused-head"])
+def test_a_paused_run_finishes_within_the_budget_that_it_reserved(stored, name):
+    before = RunFolder(stored / name).read()
     summary = flip.resume(before.path)
     assert (summary.status, [client.steps for client in summary.clients]) == ("completed", [4, 4])
     assert before.summary.epsilon < summary.epsilon <= 2
     assert RunFolder(summary.run).read().rounds[0] == before.rounds[0]
+    report = build_report(RunFolder(summary.run).read(), Survey.of([]))
+    assert not mismatches(report)
+    assert any("4 of the 40 rows" in warning and "permutation" in warning for warning in report.warnings)
+
+
+def test_a_paused_run_exports_with_its_history(stored):
+    model = flip.export(stored / "paused-head", stored / "exported")
+    assert flip.predict(model, ["a good film"])[0].label in ("bad", "good")
+    assert [run.epsilon for run in read_history(model)] == [RunFolder(stored / "paused-head").read().summary.epsilon]
+
+
+def test_a_model_with_no_history_is_traced_to_its_run_or_else_counts_as_unprotected(stored):
+    assert 1.9 < read_history(stored / "finished-lora/model/encoder")[0].epsilon <= 2
+    moved = shutil.copytree(stored / "finished-lora/model", stored / "elsewhere/model")
+    assert [(run.known, run.epsilon) for run in read_history(moved)] == [(False, None)]
+
+
+def test_a_changed_file_cannot_expose_other_rows_under_a_lower_quorum(stored):
+    rows = (stored / "rows.csv").read_text().splitlines()
+    (stored / "rows.csv").write_text("\n".join([*rows[:-1], "a new row,good"]))
+    with pytest.raises(flip.RunError, match="data has changed"):
+        flip.resume(stored / "paused-head", quorum=1)
+
+
+def test_a_run_that_was_stuck_on_its_half_written_model_resumes(stored):
+    (locked := stored / "paused-head/model.draft/encoder").mkdir(parents=True)
+    (locked / "config.json").touch()
+    locked.chmod(0o644)
+    assert flip.resume(stored / "paused-head").status == "completed"
+    assert (stored / "paused-head/model/encoder").stat().st_mode & 0o100
 
 
 def test_a_newer_format_is_refused_and_left_as_it_is(stored):

@@ -1,6 +1,8 @@
 """The `pld` accountant: composes privacy loss distributions numerically, always rounding towards more loss."""
 
 import math
+from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 from dp_accounting import NeighboringRelation
@@ -58,15 +60,27 @@ def _rounding(plan: PrivacyPlan) -> float:
 
 
 def _loss_distribution(plan: PrivacyPlan, gaussian: float) -> PrivacyLossDistribution | None:
-    """The loss of all the plan's steps, with sensitivities in units of the clip norm. None if it is too vast.
+    """The loss of all the plan's steps and of the Gaussian release. None if it is too vast."""
+    interval = max(_grid_interval(plan), _largest_loss(1, 1 / gaussian) / MAX_POINTS_A_STEP)
+    if interval > MAX_INTERVAL:
+        return None
+    steps = _one_step(replace(plan, steps=1), interval).self_compose(plan.steps)
+    return steps if math.isinf(gaussian) else steps.compose(_gaussian(gaussian, interval))
+
+
+@lru_cache(maxsize=16)
+def _gaussian(noise: float, interval: float) -> PrivacyLossDistribution:
+    return from_gaussian_mechanism(noise, value_discretization_interval=interval)
+
+
+@lru_cache(maxsize=64)  # a run asks again after every round
+def _one_step(plan: PrivacyPlan, interval: float) -> PrivacyLossDistribution:
+    """With sensitivities in units of the clip norm.
 
     An example added to a fixed-size batch pushes another out, which moves the sum by 2, with probability q:
     the same pair of distributions as Poisson sampling at half the noise.
     """
     rate, noise = plan.sample_rate, plan.noise_multiplier
-    interval = max(_grid_interval(plan), _largest_loss(1, 1 / gaussian) / MAX_POINTS_A_STEP)
-    if interval > MAX_INTERVAL:
-        return None
 
     def poisson(deviation: float, relation: NeighboringRelation) -> PrivacyLossDistribution:
         return from_gaussian_mechanism(
@@ -75,19 +89,15 @@ def _loss_distribution(plan: PrivacyPlan, gaussian: float) -> PrivacyLossDistrib
 
     match plan.mechanism:
         case Poisson(adjacency="add-remove"):
-            one_step = poisson(noise, NeighboringRelation.ADD_OR_REMOVE_ONE)
+            return poisson(noise, NeighboringRelation.ADD_OR_REMOVE_ONE)
         case Poisson(adjacency="replace-one"):
-            one_step = poisson(noise, NeighboringRelation.REPLACE_ONE)  # which doubles the sensitivity itself
+            return poisson(noise, NeighboringRelation.REPLACE_ONE)  # which doubles the sensitivity itself
         case FixedSize(adjacency="add-remove"):
-            one_step = poisson(noise / 2, NeighboringRelation.ADD_OR_REMOVE_ONE)
+            return poisson(noise / 2, NeighboringRelation.ADD_OR_REMOVE_ONE)
         case FixedSize(adjacency="replace-one"):
-            one_step = _fixed_replace_one(rate, 2 / noise, interval)
+            return _fixed_replace_one(rate, 2 / noise, interval)
         case unknown:
             raise ValueError(f"no privacy loss distribution covers {unknown}")
-    steps = one_step.self_compose(plan.steps)
-    if math.isinf(gaussian):
-        return steps
-    return steps.compose(from_gaussian_mechanism(gaussian, value_discretization_interval=interval))
 
 
 def _fixed_replace_one(q: float, mu: float, interval: float) -> PrivacyLossDistribution:

@@ -1,6 +1,7 @@
 """The demo task: synthetic review-like sentences, generated from templates. No person wrote them."""
 
 import random
+from functools import cache
 
 import numpy as np
 
@@ -88,6 +89,7 @@ _TEMPLATES = [
 ]
 
 
+@cache
 def load_demo() -> Task:
     """The same sentences every time, all different, so none is in both splits."""
     generator = random.Random(0)

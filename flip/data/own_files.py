@@ -93,7 +93,7 @@ def _label_names(names: list[str], readings: list[Reading], layout: Layout) -> t
     if layout.objective in ("classes", "multi-label") and len(classes) < 2:
         raise InputError(f"{names[0]} has only one class: check --label-column, or list every class with --labels")
     keys = [frozenset(map(str.casefold, own)) for own in each]
-    for (own, one), (theirs, other) in combinations(dict(zip(keys, names, strict=True)).items(), 2):
+    for (own, one), (theirs, other) in combinations(zip(keys, names, strict=True), 2):
         if min(len(own), len(theirs)) > 1 and own.isdisjoint(theirs):
             raise InputError(
                 f"{other} shares no label with {one}: spell the classes alike, or list them all with --labels"

@@ -53,7 +53,9 @@ def estimate_seconds(
     a_token = _seconds(lambda: learner.add_clipped_gradients(probe, clip_norm=1.0), device) / tokens
     learner.parameters.gradient.zero_()
 
-    weights, gradient, *moments = learner.parameters.values.new_ones(4, _UPDATED_VALUES)
+    weights, gradient, *moments = learner.parameters.values.new_ones(
+        4, min(_UPDATED_VALUES, len(learner.parameters.values))
+    )
     still, noise = Update(gradient_scale=1, weight_scale=1, step_size=0), Noise(std=1, key=bytes(32))
     a_value = _seconds(lambda: learner.kernels.update(weights, gradient, moments, still, noise), device) / len(weights)
 

@@ -128,6 +128,12 @@ def check_quorum(config: RunConfig) -> None:
 def _planned_summary(config: RunConfig, situation: Situation, correlation: Correlation | None, why: str) -> Summary:
     task, private, mechanism = situation.task, not config.no_privacy, config.mechanism()
     clients = _planned_clients(config, situation.sizes)
+    runs_on = {
+        "backend": load_kernels(
+            situation.device, torch.bfloat16 if config.precision == "bf16" else torch.float32
+        ).backend,
+        "precision": "fp32" if config.train == "head" else config.precision,
+    }
     return Summary(
         run=None,
         name=config.name,
@@ -146,9 +152,10 @@ def _planned_summary(config: RunConfig, situation: Situation, correlation: Corre
         adjacency=mechanism.adjacency if private else None,
         accountant=mechanism.accountant if private else None,
         sampler=mechanism.sampler if private else None,
-        backend=load_kernels(situation.device, torch.bfloat16 if config.precision == "bf16" else torch.float32).backend,
-        precision="fp32" if config.train == "head" else config.precision,
-        clients=clients,
+        backend=runs_on["backend"],
+        precision=runs_on["precision"],
+        # A site says what it runs on in its first receipt.
+        clients=clients if config.deployment else tuple(client.model_copy(update=runs_on) for client in clients),
         correlation=correlation,
         colluders=config.colluders if config.secure_aggregation else None,
         planned_epsilon_alone=max(client.epsilon_alone or 0 for client in clients) or None,

@@ -109,6 +109,10 @@ class Objective(ABC):
     def measure(self, totals: Totals) -> dict[str, float]:
         """The metrics that totals give. Totals with noise may be negative."""
 
+    def denoised(self, totals: Totals, noise_std: float) -> Totals:
+        """A better estimate of noised totals, for the metrics that sum over many small ones."""
+        return totals
+
     def measure_exactly(self, outputs: Outputs, labels: Labels) -> dict[str, float]:
         """The metrics on public examples."""
         return self.measure(self.exact_totals(outputs, labels))

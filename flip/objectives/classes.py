@@ -64,6 +64,16 @@ class Classes(Objective):
         }
         return {name: float(values[name]) for name in self.metrics}
 
+    def denoised(self, totals: Totals, noise_std: float) -> Totals:
+        """The classes' counts move towards their mean by as much as they differ only by noise (James and Stein)."""
+        counts = totals[2:].reshape(3, -1)
+        if not noise_std or (classes := counts.shape[1]) <= 3:
+            return totals
+        deviations = counts - counts.mean(1, keepdims=True)
+        kept = np.maximum(0, 1 - (classes - 3) * noise_std**2 / ((deviations**2).sum(1, keepdims=True) + 1e-12))
+        means = totals[[0, 1, 1], None] / _ACCURACY_WEIGHT / classes  # the right and wrong answers have less noise
+        return np.concatenate([totals[:2], (means + kept * deviations).ravel()])
+
     def baseline(self, totals: Totals) -> float:
         if self.metrics[0] == "matthews_correlation":
             return 0.0
@@ -77,7 +87,8 @@ class Classes(Objective):
         return {"macro_f1": 1 / len(counts)} if len(counts) and counts.min() >= 3 * noise_std else {}
 
     def sampling_variance(self, totals: Totals) -> Totals:
-        return np.concatenate([_ACCURACY_WEIGHT * totals[:2], totals[2:]]).clip(min=0)
+        """With one answer more of each kind, or a few examples that are all right would show no doubt."""
+        return np.concatenate([_ACCURACY_WEIGHT * (totals[:2].clip(min=0) + _ACCURACY_WEIGHT), totals[2:].clip(min=0)])
 
     def by_class(self, totals: Totals) -> dict[str, tuple[float, float, float]]:
         return precision_and_recall(self.label_names, *totals[2:].reshape(3, -1))

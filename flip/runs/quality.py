@@ -2,6 +2,8 @@
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
+from statistics import fmean
 from typing import Literal
 
 import numpy as np
@@ -16,7 +18,7 @@ Interval = tuple[float, float]
 
 # A useful model goes at least this share of the way from guessing to a perfect score.
 USEFUL_GAIN = 0.1
-_RESAMPLES = 400
+_RESAMPLES = 64
 
 
 class Scores(Record):
@@ -56,14 +58,14 @@ class Measurement:
     noise_std: float = 0
 
     def scores(self) -> Scores:
-        """A ratio of noised counts is biased, so an interval covers the resampled values and their mirror image."""
-        metrics, intervals = self.objective.measure(self.totals), {}
-        spread = np.sqrt(self.noise_std**2 + self.objective.sampling_variance(self.totals))
-        draws = self.totals + spread * np.random.default_rng(0).standard_normal((_RESAMPLES, len(spread)))
-        resampled = list(map(self.objective.measure, draws))
+        """An interval is 1.96 times the root mean square error of resampled totals, so it covers a bias too."""
+        objective, intervals = self.objective, {}
+        totals = objective.denoised(self.totals, self.noise_std)
+        metrics, spread = objective.measure(totals), np.sqrt(self.noise_std**2 + objective.sampling_variance(totals))
+        draws = totals + spread * _standard_draws(len(spread))
+        resampled = [objective.measure(objective.denoised(each, self.noise_std)) for each in draws]
         for name, value in metrics.items():
-            low, high = np.quantile([each[name] for each in resampled], [0.025, 0.975])
-            reach = max(value - low, high - value)
+            reach = 1.96 * math.sqrt(fmean((each[name] - value) ** 2 for each in resampled))
             intervals[name] = self.objective.within_range(name, value - reach, value + reach)
         return Scores(metrics=metrics, intervals=intervals)
 
@@ -97,6 +99,16 @@ def _against(scores: Scores, start: Scores, name: str) -> Interval:
     """The score's interval, widened by the relative error of the starting score."""
     reach = math.hypot(*(math.log(each.intervals[name][1] / each.metrics[name]) for each in (scores, start)))
     return scores.metrics[name] * math.exp(-reach), scores.metrics[name] * math.exp(reach)
+
+
+@lru_cache(maxsize=4)
+def _standard_draws(size: int) -> Totals:
+    """Gaussian draws, made exactly uncorrelated and of variance 1 where there are few enough totals for that."""
+    draws = np.random.default_rng(0).standard_normal((_RESAMPLES // 2, size))
+    if size <= len(draws):
+        draws = np.linalg.qr(draws).Q
+    draws /= np.sqrt(np.mean(draws**2, axis=0))
+    return np.concatenate([draws, -draws])
 
 
 def _verdict(score: float, interval: Interval, baseline: float, *, noisy: bool) -> Verdict:

@@ -66,7 +66,7 @@ class Coordinator:
         sharing = self.proposal(1).terms.sharing
         return sharing and MaskedRounds(Rosters(self.broadcast, sharing, self.proposal), self.journal)
 
-    def reserve(self) -> None:
+    def reserve(self, *, needs_all: bool = False) -> None:
         """Every client, chosen or not, binds itself to its data and terms before any of them trains.
 
         This writes nothing to the run folder, so a resumed run that is refused is left as it was.
@@ -79,7 +79,8 @@ class Coordinator:
         def accept(client: int, answer: Answer) -> None:
             receipts.append(self.journal.check(client, answer.record(Receipt)))
 
-        self.broadcast.require_quorum(clients, self.broadcast.ask(clients, "reserve", self.proposal, accept))
+        broadcast = replace(self.broadcast, quorum=None) if needs_all else self.broadcast
+        broadcast.require_quorum(clients, broadcast.ask(clients, "reserve", self.proposal, accept))
         for receipt in receipts:
             title = self.broadcast.members[receipt.client].title
             if receipt.steps < self.journal.confirmed_steps(receipt.client):
@@ -242,7 +243,7 @@ class Coordinator:
             math.hypot(*(one.noise_std for one in each.values())),
         )
         by_client = {client: each[client].scores() for client in sorted(each)}
-        return objective.measure(whole.totals), whole.quality(start).model_copy(update={"clients": by_client})
+        return whole.scores().metrics, whole.quality(start).model_copy(update={"clients": by_client})
 
     def _gather(
         self, broadcast: Broadcast, verb: Verb, request: Callable[[int], Proposal], weights: Weights, size: int

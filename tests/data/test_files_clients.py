@@ -27,9 +27,9 @@ def files(tmp_path):
 
 def test_each_file_is_a_client_with_its_own_rows_and_labels(files):
     north, south = shard_rows(data=files)
-    assert (len(north), len(south)) == (36, 18)
-    assert north < set(numbered(40, ("good", "bad"), "north row"))
-    assert south < set(numbered(20, ("ugly", "good"), "south row"))
+    assert (len(north), len(south)) == (40, 20)
+    assert north == set(numbered(40, ("good", "bad"), "north row"))
+    assert south == set(numbered(20, ("ugly", "good"), "south row"))
 
 
 def test_one_clients_rows_do_not_decide_which_of_anothers_are_held_out(files):

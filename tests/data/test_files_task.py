@@ -19,9 +19,11 @@ def row_numbers(split):
     return [int(text.split()[-1]) for text in split.columns[0]]
 
 
-def test_a_tenth_is_held_out_whatever_the_seed_texts_and_labels(tmp_path):
-    one = load_task(RunConfig(data=write(tmp_path / "a.csv", numbered(100))))
-    other = load_task(RunConfig(data=write(tmp_path / "b.csv", numbered(100, "xyz", "other words")), seed=5))
+def test_without_privacy_a_tenth_is_held_out_whatever_the_seed_texts_and_labels(tmp_path):
+    one = load_task(RunConfig(data=write(tmp_path / "a.csv", numbered(100)), no_privacy=True))
+    other = load_task(
+        RunConfig(data=write(tmp_path / "b.csv", numbered(100, "xyz", "other words")), seed=5, no_privacy=True)
+    )
     held_out = row_numbers(one.evaluation[""])
     assert len(held_out) == 10
     assert held_out == row_numbers(other.evaluation[""])
@@ -34,7 +36,7 @@ def test_what_is_stored_does_not_depend_on_the_rows(tmp_path):
     odd = load_task(RunConfig(data=write(tmp_path / "a.csv", numbered(20) * 2, header="Title\nSECRET,Klasse")))
     assert (odd.title, odd.warnings) == (plain.title, plain.warnings)
     assert plain.title == "a.csv"
-    for phrase in ("several rows from one person", "treated as public", "4 of the 40 rows", "not protected"):
+    for phrase in ("several rows from one person", "treated as public"):
         assert phrase in " ".join(plain.warnings)
 
 
@@ -73,6 +75,6 @@ def test_one_class_is_refused(tmp_path):
 def test_a_run_on_a_file_stores_none_of_its_text(tmp_path, settings):
     summary = flip.simulate(RunConfig(**settings, data=write(tmp_path / "a.csv", numbered(100, "xyz"))))
     assert summary.status == "completed"
-    assert [client.examples for client in summary.clients] == [30, 30, 30]
-    assert any("not protected" in warning for warning in summary.warnings)
+    assert [client.examples for client in summary.clients] == [31, 30, 30]
+    assert not any("not protected" in warning for warning in summary.warnings)
     assert not any(b"SECRET" in path.read_bytes() for path in settings["out"].rglob("*") if path.is_file())

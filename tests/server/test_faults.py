@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 import flip
 from flip.clients.client import Client
 from flip.federation.observer import Observer
+from flip.flower import content as wire
 from flip.flower.local_grid import LocalGrid
 from flip.runs.folder import RunFolder
 from flip.server.algorithms import FedAvg
@@ -96,13 +97,13 @@ def test_a_client_whose_reply_was_lost_is_asked_again_and_releases_nothing_new(s
     def lose_one(grid, message):
         reply = deliver(grid, message)
         if message.metadata.message_type == "train" and not lost:
-            lost.append(flatten(flip.protocol.wire.take_tensors(reply.content)))
+            lost.append(flatten(wire.take_tensors(reply.content)))
             return Message(Error(ErrorCode.NODE_UNAVAILABLE), reply_to=message)
         return reply
 
-    def watched_add(average, update, **size):
+    def watched_add(average, update, schedule):
         taken.append(flatten(update))
-        add(average, update, **size)
+        add(average, update, schedule)
 
     monkeypatch.setattr(LocalGrid, "_deliver", lose_one)
     monkeypatch.setattr(FedAvg, "add", watched_add)

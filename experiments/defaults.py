@@ -1,0 +1,125 @@
+"""Scores the defaults: each row of docs/accuracy.md is a few runs that set only the data and the budget.
+
+    python -m experiments.defaults DATA banking77 reviews
+
+DATA holds banking77/{train,test}.csv, reviews/*_labelled.txt and glue/.
+"""
+
+import argparse
+import csv
+import logging
+import random
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import flip
+
+Settings = dict[str, Any]
+Rows = Iterator[tuple[str, Settings]]
+
+SMALL_BERT, ROBERTA = "google/bert_uncased_L-2_H-128_A-2", "FacebookAI/roberta-base"
+
+
+def write(path: Path, header: list[str], rows: list[list[str]]) -> Path:
+    with path.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows([header, *rows])
+    return path
+
+
+def banking77(data: Path, work: Path) -> Rows:
+    files = {"data": data / "banking77/train.csv", "eval_data": data / "banking77/test.csv"}
+    yield "Banking77, epsilon 3", files | {"epsilon": 3}
+    yield "Banking77, epsilon 1", files | {"epsilon": 1}
+    yield "Banking77, no privacy", files | {"no_privacy": True}
+    yield (
+        "Banking77, epsilon 3, Dirichlet 0.1",
+        files | {"epsilon": 3, "partition": "dirichlet", "dirichlet_alpha": 0.1},
+    )
+    yield "Banking77, epsilon 3, scored at the clients", {"data": files["data"], "epsilon": 3}
+
+
+def persons(data: Path, work: Path) -> Rows:
+    """The rows are dealt at random to invented persons, 1 to 20 each."""
+    with (data / "banking77/train.csv").open(newline="", encoding="utf-8") as file:
+        header, *rows = csv.reader(file)
+    generator = random.Random(0)
+    owners = [f"p{person}" for person in range(len(rows)) for _ in range(generator.randint(1, 20))][: len(rows)]
+    generator.shuffle(owners)
+    dealt = write(
+        work / "persons.csv", [*header, "person"], [[*row, owner] for row, owner in zip(rows, owners, strict=True)]
+    )
+    # The model is that of the row unit, so that the units alone differ.
+    settings = {
+        "data": dealt,
+        "eval_data": data / "banking77/test.csv",
+        "model": "sentence-transformers/all-MiniLM-L6-v2",
+    }
+    yield "Banking77, epsilon 3 for each person", settings | {"person_column": "person", "epsilon": 3}
+
+
+def reviews(data: Path, work: Path) -> Rows:
+    """Of each file's 1,000 rows, 800 are a client's and 200 are the public test set."""
+    generator, clients, test = random.Random(1), [], []
+    for path in sorted((data / "reviews").glob("*_labelled.txt")):
+        rows = [line.rsplit("\t", 1) for line in path.read_text(encoding="utf-8").split("\n") if line.strip()]
+        generator.shuffle(rows)
+        clients.append(write(work / f"{path.stem}.csv", ["text", "label"], rows[:800]))
+        test += rows[800:]
+    yield (
+        "Reviews, epsilon 3",
+        {"data": clients, "eval_data": write(work / "test.csv", ["text", "label"], test), "epsilon": 3},
+    )
+
+
+def glue(title: str, task: str, **settings: Any) -> Callable[[Path, Path], Rows]:
+    return lambda data, work: iter([(title, {"task": task, "glue_dir": data / "glue", "epsilon": 6} | settings)])
+
+
+EXPERIMENTS: dict[str, Callable[[Path, Path], Rows]] = {
+    "banking77": banking77,
+    "persons": persons,
+    "reviews": reviews,
+    "sst2-small": glue("SST-2, 2-layer BERT", "sst2", model=SMALL_BERT, rounds=5, batch_size=550, head="prompt"),
+    "sst2-roberta-6000": glue(
+        "SST-2, roberta-base, 6,000 rows", "sst2", model=ROBERTA, max_examples=6000, head="prompt"
+    ),
+    "sst2-roberta": glue("SST-2, roberta-base", "sst2", model=ROBERTA, head="prompt"),
+    "sst2-bert": glue("SST-2, bert-base", "sst2", head="prompt"),
+    "qnli": glue("QNLI, 2-layer BERT", "qnli", model=SMALL_BERT),
+    "qqp": glue("QQP, 2-layer BERT", "qqp", model=SMALL_BERT),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("experiments", nargs="+", choices=EXPERIMENTS)
+    parser.add_argument("--runs", type=int, default=3)
+    arguments = parser.parse_args()
+    logging.getLogger("flip").setLevel(logging.ERROR)
+    with tempfile.TemporaryDirectory() as folder:
+        for name in arguments.experiments:
+            for title, settings in EXPERIMENTS[name](arguments.data, Path(folder)):
+                summaries, seconds = [], []
+                # Without privacy, full batches give the same model for every seed.
+                for seed in range(1 if settings.get("no_privacy") else arguments.runs):
+                    started, out = time.process_time(), Path(folder) / f"{title} {seed}"
+                    # A subset follows from the seed, so it keeps one, and only the noise differs.
+                    summaries.append(
+                        flip.simulate(
+                            flip.RunConfig(**settings, seed=0 if "max_examples" in settings else seed, out=out)
+                        )
+                    )
+                    seconds.append(round(time.process_time() - started))
+                scores = [round(100 * summary.metrics["accuracy"], 1) for summary in summaries]
+                macro_f1 = 100 * fmean(summary.metrics["macro_f1"] for summary in summaries)
+                print(f"{title}: accuracy {fmean(scores):.1f} {scores}, macro F1 {macro_f1:.1f}")
+                print(f"  processor seconds {seconds}\n  {summaries[0].flags}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

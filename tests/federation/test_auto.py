@@ -1,0 +1,140 @@
+"""What flip chooses from public numbers, and that the choice learns."""
+
+import json
+import shlex
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from safetensors.torch import load_file
+from typer.testing import CliRunner
+
+import flip
+from flip.cli.main import app
+from flip.data.task import Split, Task
+from flip.federation import auto
+from flip.federation.resolve import resolve
+from flip.objectives import Classes
+from flip.runs.folder import RunFolder
+from tests.tables import demo_rows, write_csv
+
+CPU, GPU = torch.device("cpu"), torch.device("cuda")
+
+
+def task_of(classes=2, columns=1):
+    return Task(
+        title="",
+        objective=Classes(tuple(map(str, range(classes)))),
+        train=Split((["a"],) * columns, np.zeros(1)),
+        evaluation={},
+    )
+
+
+@pytest.mark.parametrize(
+    ("settings", "examples", "columns", "device", "model"),
+    [
+        ({"data": "a.csv"}, 3000, 1, CPU, auto.LARGE_SENTENCE_ENCODER),
+        ({"data": "a.csv"}, 10_000, 1, CPU, auto.SMALL_SENTENCE_ENCODER),
+        ({"data": "a.csv"}, 10_000, 1, GPU, auto.LARGE_SENTENCE_ENCODER),
+        ({"data": "a.csv"}, 3000, 2, CPU, auto.PAIR_ENCODER),
+        ({"data": "a.csv", "learning_rate": 1e-4}, 3000, 1, CPU, "google-bert/bert-base-uncased"),
+        ({"task": "sst2"}, 3000, 1, CPU, "google-bert/bert-base-uncased"),
+    ],
+)
+def test_the_model_follows_from_the_sizes_and_the_device(settings, examples, columns, device, model):
+    situation = auto.Situation(task_of(columns=columns), [examples], device)
+    assert auto.choose_model(flip.RunConfig(**settings), situation) == model
+
+
+@pytest.mark.parametrize(
+    ("settings", "size", "classes", "expected"),
+    [
+        ({}, 500, 2, {"train": "head", "algorithm": "fedsgd", "sample_rate": 1, "centre": "private"}),
+        ({}, 5000, 2, {"train": "full", "algorithm": "fedavg", "batch_size": 256}),
+        ({}, 5000, 77, {"train": "head"}),
+        ({"epsilon": 0.5}, 5000, 2, {"train": "head"}),
+        ({"batch_size": 50, "accountant": "fsrdp"}, 500, 2, {"algorithm": "fedsgd", "sampler": "fixed", "rounds": 100}),
+        ({"batch_size": 50, "rounds": 3}, 500, 2, {"train": "head", "algorithm": "fedavg"}),
+        ({"train": "head", "learning_rate": 0.03}, 500, 2, {"algorithm": "fedavg", "head_input": "raw"}),
+        ({"train": "head", "noise": "bisr", "bands": 2}, 500, 2, {"algorithm": "fedavg"}),
+        ({"train": "lora", "algorithm": "fedsgd", "sample_rate": 0.1}, 500, 2, {"rounds": 50}),
+    ],
+)
+def test_what_is_set_stays_and_the_rest_suits_it(checkpoint, settings, size, classes, expected):
+    config = flip.RunConfig(**{"accountant": "rdp", "epsilon": 3} | settings, model=checkpoint, device="cpu")
+    run = resolve(config, task_of(classes), [size] * 4)
+    assert run.config.model_dump(include={*settings, *expected}) == settings | expected
+    assert resolve(run.config, run.task, [size] * 4).config == run.config
+
+
+def test_the_printed_flags_give_the_same_plan(own, tmp_path):
+    planned = own(rounds=None, dry_run=True)
+    given = ["--data", str(tmp_path / "rows.csv"), "--clients", "2", "--epsilon", "3", "--dry-run", "--json"]
+    again = json.loads(CliRunner().invoke(app, ["simulate", *shlex.split(planned.flags), *given]).stdout)
+    assert (len(planned.choices), again["flags"]) == (2, planned.flags)
+    assert again["clients"] == planned.model_dump(mode="json")["clients"]
+
+
+@pytest.mark.slow
+def test_a_rare_class_is_predicted(own, tmp_path):
+    def rows(start, count):
+        """One in ten is rare, and its words say so."""
+        return [
+            [f"{text} {'awful ' * 3 if row % 10 == 0 else ''}", "rare" if row % 10 == 0 else "usual"]
+            for row, (text, _) in enumerate(demo_rows(start, start + count))
+        ]
+
+    data, public = write_csv(tmp_path / "a.csv", rows(0, 2000)), write_csv(tmp_path / "b.csv", rows(2000, 300))
+    quality = own(data=data, eval_data=public, rounds=None, epsilon=2, max_length=32).quality
+    assert (quality.verdict, quality.baseline, quality.noisy) == ("useful", 0.9, False)
+    assert min(quality.recall.values()) > 0.6
+
+
+@pytest.mark.slow
+def test_a_model_that_learns_nothing_is_called_useless(checkpoint, tmp_path, own_state):
+    rows = [[text, "ab"[row % 10 == 0]] for row, (text, _) in enumerate(demo_rows(0, 500))]
+    files = [
+        "--data",
+        write_csv(tmp_path / "a.csv", rows[:100]),
+        "--eval-data",
+        write_csv(tmp_path / "b.csv", rows[100:]),
+    ]
+    options = ["--model", checkpoint, "--rounds", 1, "--learning-rate", 1e-9, "--out", tmp_path / "run"]
+    assert "no better than guessing" in CliRunner().invoke(app, list(map(str, ["simulate", *files, *options]))).stdout
+
+
+@pytest.mark.slow
+def test_fedsgd_adds_the_noise_that_it_states_and_divides_by_the_sum_of_the_batches(own, checkpoint):
+    summary = own(algorithm="fedsgd", optimizer="sgd", learning_rate=1, rounds=4, sample_rate=0.5, partition="linear")
+    # No text is long enough to reach these positions.
+    name = "embeddings.position_embeddings.weight"
+    moved = (
+        load_file(summary.run / "model/model.safetensors")[f"bert.{name}"]
+        - load_file(checkpoint / "model.safetensors")[name]
+    )
+    assert [client.batch_size for client in summary.clients] == [18, 36]
+    noise = np.hypot(*(client.noise_multiplier for client in summary.clients))
+    assert moved[16:].std().item() == pytest.approx(noise * 4**0.5 / 54, rel=0.03)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("train", ["head", "lora"])
+def test_fedsgd_resumes_with_the_servers_momentum(own, train):
+    settings = {"no_privacy": True, "epsilon": None, "algorithm": "fedsgd", "train": train, "rounds": 3}
+    whole, paused = own("whole", **settings), own("paused", pause=True, **settings)
+    while flip.resume(paused.run).status == "paused":
+        pass
+    torch.testing.assert_close(*(RunFolder(each.run).read_checkpoint()[1] for each in (whole, paused)), rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_tables_are_data_and_resuming_takes_them_again(checkpoint, tmp_path, own_state):
+    tables = [pd.DataFrame(demo_rows(start, start + 30), columns=["review", "verdict"]) for start in (0, 30)]
+    config = flip.RunConfig(model=checkpoint, label_column="verdict", rounds=2, pause=True, out=tmp_path / "run")
+    assert [client.size for client in flip.simulate(config, data=tables).clients] == [30, 30]
+    with pytest.raises(flip.InputError, match="Python objects"):
+        flip.resume(config.out)
+    assert flip.resume(config.out, data=tables).status == "completed"
+    with pytest.raises(flip.InputError, match=r"^data takes paths\. Give a DataFrame [^\n]*$"):
+        flip.RunConfig(data=tables[0])

@@ -1,0 +1,163 @@
+"""Nothing that a run stores is an exact function of private rows, and a model remembers how it was trained."""
+
+import json
+import re
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import flip
+from flip.clients.client import Client
+from flip.runs.folder import RunFolder
+from flip.runs.index import known_runs
+from flip.runs.totals import Survey
+from tests.tables import demo_rows, write_csv
+
+pytestmark = pytest.mark.slow
+
+
+def stored_numbers(run):
+    """Each file's fractions and digests, and each tensor, by where they stand."""
+    found = {}
+    for file in filter(lambda path: path.is_file(), run.rglob("*")):
+        name = file.relative_to(run)
+        if file.suffix == ".safetensors":
+            found |= {
+                (name, key): tensor.numpy().tobytes() for key, tensor in load_file(file).items() if tensor.numel() > 8
+            }
+        elif file.suffix in (".json", ".jsonl", ".log"):
+            found |= {
+                (name, at): value
+                for at, value in enumerate(re.findall(r"\d\.\d+(?:e-?\d+)?|\b[0-9a-f]{64}\b", file.read_text()))
+            }
+    return found
+
+
+@pytest.mark.parametrize("train", ["head", "lora", "bias", "full"])
+def test_no_stored_number_repeats_on_one_file_and_differs_on_another(own, tmp_path, train):
+    """Noised ratios can meet by chance, or at 0 and 1 where they are cut, so a number must repeat in three runs."""
+    runs = [stored_numbers(own(f"run{number}", train=train, rounds=1).run) for number in range(3)]
+    write_csv(
+        tmp_path / "rows.csv",
+        [[text, label] for (text, _), (_, label) in zip(demo_rows(500, 620), demo_rows(0, 120), strict=True)],
+    )
+    other = stored_numbers(own("run3", train=train, rounds=1).run)
+    repeated = {place: value for place, value in runs[0].items() if all(run.get(place) == value for run in runs)}
+    assert len(repeated) > 20
+    assert not {
+        place for place, value in repeated.items() if other.get(place) != value and value not in ("0.0", "1.0", "0.5")
+    }
+
+
+def test_a_resumed_run_draws_no_centre_or_score_again(own, monkeypatch):
+    answers, score, centre = [], Client.score, Client.centre
+
+    def watched(compute):
+        def answer(client, request, weights):
+            release = compute(client, request, weights)
+            answers.append(((compute, client.number, getattr(request, "round", 0)), release.update["sum"]))
+            if len(answers) in (2, 6):  # once in the centre, and once in the first scores
+                raise KeyboardInterrupt
+            return release
+
+        return answer
+
+    monkeypatch.setattr(Client, "score", watched(score))
+    monkeypatch.setattr(Client, "centre", watched(centre))
+    with pytest.raises(KeyboardInterrupt):
+        own()
+    [folder] = known_runs(flip.storage.state_home())
+    assert 0 < folder.read().summary.epsilon < 1  # the centre is counted, though no step was taken
+    with pytest.raises(KeyboardInterrupt):
+        flip.resume(folder.path)
+    summary = flip.resume(folder.path)
+    assert (len(answers), len(dict(answers))) == (10, 6)
+    assert all(torch.equal(tensor, dict(answers)[key]) for key, tensor in answers)
+    assert summary.quality.noisy
+    assert (set(summary.quality.clients), 2.99 < summary.epsilon <= 3) == ({1, 2}, True)
+
+
+def test_training_rows_cannot_be_declared_public_by_mistake(own, tmp_path):
+    copy = write_csv(tmp_path / "copy.csv", demo_rows(0, 120)[::-1])
+    for public in (tmp_path / "rows.csv", copy):
+        with pytest.raises(flip.InputError, match="holds the rows of a training file"):
+            own(eval_data=public, dry_run=True)
+    with pytest.raises(flip.InputError, match="needs public rows"):
+        own(scoring="server", dry_run=True)
+    warnings = [
+        own(eval_data=write_csv(copy, demo_rows(start, start + 50)), dry_run=True).warnings for start in (100, 110, 120)
+    ]
+    assert warnings[0] == warnings[1] != warnings[2]
+    assert "in the training data too" in warnings[0][-1]
+
+
+def test_a_model_carries_its_earlier_runs_through_a_copy(own, tmp_path):
+    first = own("first", no_privacy=True, epsilon=None, rounds=1)
+    second = own("second", model=shutil.copytree(first.run / "model", tmp_path / "copy"), rounds=1)
+    third = own("third", model=second.run / "model", dry_run=True)
+    assert [(run.name, run.epsilon) for run in third.inherited] == [("first", None), ("second", second.epsilon)]
+    assert "no privacy" in (second.run / "model/README.md").read_text()
+
+
+def test_totals_know_a_copied_file_and_count_a_run_that_has_released_nothing(own, tmp_path, monkeypatch):
+    first = own("first", rounds=1)
+    monkeypatch.setattr(Client, "centre", lambda *_: 1 / 0)
+    monkeypatch.setattr(Client, "reserve", lambda *_: 1 / 0)
+    with pytest.raises(flip.RunError):
+        own("second", data=shutil.copy(tmp_path / "rows.csv", tmp_path / "moved.csv"), epsilon=2)
+    run = RunFolder(first.run).read()
+    [total] = Survey.of(known_runs(tmp_path)).spending_on(run.config.data_name, run).totals
+    assert (total.runs, total.epsilon, total.planned_epsilon) == (2, first.epsilon, first.epsilon + 2)
+    [mark] = json.loads(next((tmp_path / "state/index").glob("*.json")).read_text())["marks"]
+    assert not any(mark.encode() in file.read_bytes() for file in first.run.rglob("*") if file.is_file())
+
+
+def persons_file(path, copies=1):
+    rows = [[*row, f"User {number % 40}"] for number, row in enumerate(demo_rows(0, 120))]
+    return write_csv(path, rows + rows[:7] * (copies - 1), ("text", "label", "who"))
+
+
+@pytest.mark.parametrize("partition", ["iid", "linear"])
+def test_the_number_of_rows_changes_no_size_plan_or_warning_when_the_unit_is_the_person(own, tmp_path, partition):
+    plans = [
+        own(
+            data=persons_file(tmp_path / "a.csv", copies),
+            person_column="who",
+            partition=partition,
+            max_examples=30,
+            dry_run=True,
+        )
+        for copies in (1, 50)
+    ]
+    assert plans[0] == plans[1]
+    assert (plans[0].unit, sum(client.size for client in plans[0].clients)) == ("person", 30)
+
+
+def test_no_person_is_at_two_clients_or_on_both_sides_of_the_split(own, tmp_path, monkeypatch):
+    split, sides = Client._split, {}
+
+    def watched(client, reservation):
+        training, held_out = split(client, reservation)
+        sides[client.number] = [client.persons[each.all_rows()] for each in (training, held_out)]
+        return training, held_out
+
+    monkeypatch.setattr(Client, "_split", watched)
+    assert own(data=persons_file(tmp_path / "a.csv"), person_column="who").status == "completed"
+    groups = [persons for both in sides.values() for persons in both]
+    assert (sum(len(set(each)) for each in groups), len(np.concatenate(groups))) == (40, 120)
+
+
+def test_a_person_at_two_clients_or_among_public_rows_is_refused(own, tmp_path):
+    file, header = persons_file(tmp_path / "a.csv"), ("text", "label", "who")
+    other = write_csv(tmp_path / "b.csv", [[*row, " user 3"] for row in demo_rows(200, 220)], header)
+    with pytest.raises(flip.InputError, match="a person has rows at several clients"):
+        own(data=[file, other], person_column="who", dry_run=True)
+    with pytest.raises(flip.InputError, match="shares a person"):
+        own(data=file, eval_data=other, person_column="who", dry_run=True)
+    assert (
+        own(data=file, eval_data=write_csv(other, demo_rows(200, 220)), person_column="who", dry_run=True).unit
+        == "person"
+    )
