@@ -162,8 +162,7 @@ def _finish(transport: Transport, folder: RunFolder) -> Summary:
             on_release=transport.released,
         )
         if transport.stored is not None:
-            # Where the server scores on the user's rows, a changed file would expose rows that were trained on.
-            coordinator.reserve(needs_all=exposes_rows(run.config) and not run.config.no_privacy)
+            coordinator.reserve()
             begin()
         try:
             run_server_app(partial(coordinator.run, prepare), broadcast.grid)

@@ -66,7 +66,7 @@ class Coordinator:
         sharing = self.proposal(1).terms.sharing
         return sharing and MaskedRounds(Rosters(self.broadcast, sharing, self.proposal), self.journal)
 
-    def reserve(self, *, needs_all: bool = False) -> None:
+    def reserve(self) -> None:
         """Every client, chosen or not, binds itself to its data and terms before any of them trains.
 
         This writes nothing to the run folder, so a resumed run that is refused is left as it was.
@@ -79,8 +79,7 @@ class Coordinator:
         def accept(client: int, answer: Answer) -> None:
             receipts.append(self.journal.check(client, answer.record(Receipt)))
 
-        broadcast = replace(self.broadcast, quorum=None) if needs_all else self.broadcast
-        broadcast.require_quorum(clients, broadcast.ask(clients, "reserve", self.proposal, accept))
+        self.broadcast.require_quorum(clients, self.broadcast.ask(clients, "reserve", self.proposal, accept))
         for receipt in receipts:
             title = self.broadcast.members[receipt.client].title
             if receipt.steps < self.journal.confirmed_steps(receipt.client):
