@@ -1,1 +1,8 @@
 """The command line. It parses and prints; each command imports the heavy libraries only when it runs."""
+
+import sys
+
+from flip.compat import NEEDS_WSL
+
+if sys.platform == "win32":
+    sys.exit(NEEDS_WSL)

@@ -177,7 +177,7 @@ def _metrics(summary: Summary) -> str:
 
 def _show_quality(summary: Summary, quality: Quality) -> None:
     if quality.noisy:
-        print("         The clients scored held-out rows and released noised counts; brackets give 95% intervals.")
+        print("         These come from noised counts on held-out rows, so they are estimates.")
     worst = sorted(quality.recall, key=lambda name: quality.recall[name])[:MOST_CLASSES_SHOWN]
     for name in worst:
         print(f"         precision {quality.precision[name]:.2f}  recall {quality.recall[name]:.2f}  {name}")

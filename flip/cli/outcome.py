@@ -12,7 +12,6 @@ from typing import Any, TextIO
 
 import typer
 
-from flip.compat import check_platform
 from flip.errors import InputError, RunError
 from flip.formatting import escaped
 
@@ -59,7 +58,6 @@ def reporting(as_json: bool) -> Iterator[Outcome]:
     outcome, status = Outcome(), 0
     try:
         with redirect_stdout(_Escaping(sys.stderr if as_json else sys.stdout)), redirect_stderr(_Escaping(sys.stderr)):
-            check_platform()
             yield outcome
     except KeyboardInterrupt:
         status = FAILED

@@ -8,6 +8,8 @@ from types import ModuleType
 
 from flip.errors import RunError
 
+NEEDS_WSL = "flip does not run on Windows itself: install WSL, and run flip there"
+
 # A package that is gone has no new home, and only holds the modules that moved out of it.
 MOVED = {
     "flip.summary": "flip.runs.summary",
@@ -32,4 +34,4 @@ def install() -> None:
 
 def check_platform() -> None:
     if sys.platform == "win32":
-        raise RunError("flip does not run on Windows itself: install WSL, and run flip there")
+        raise RunError(NEEDS_WSL)

@@ -39,6 +39,7 @@ from flip.models.head_start import fit_stock_head, renew
 from flip.models.template import Template
 from flip.models.usage import checkpoint_in
 from flip.objectives import Objective
+from flip.storage import user_path
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +55,7 @@ class Checkpoint:
         self._name = name
         self.max_length = max_length
         self.folder = hub.model_folder(name, weights=True, revision=revision)
-        is_local = Path(name).expanduser().is_dir()
+        is_local = user_path(name).is_dir()
         self.reference = str(self.folder) if is_local else name
         self.revision = None if is_local else self.folder.name
         self.description = Description.of(self.folder, name)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import subprocess
 import sys
 
 import pytest
@@ -122,12 +123,7 @@ def test_the_home_of_an_unknown_user_is_a_file_that_is_not_there():
     assert (result.exit_code, "~nosuchuser/x.csv" in result.stderr) == (2, True)
 
 
-def test_windows_is_told_in_one_line_to_use_wsl(monkeypatch, capsys):
-    from flip.cli.simulate import resume
-
-    with monkeypatch.context() as patch, pytest.raises(RuntimeError):  # noqa: PT012
-        patch.setattr(sys, "platform", "win32")
-        resume("run")
-    assert capsys.readouterr().err.splitlines() == [
-        "Error: flip does not run on Windows itself: install WSL, and run flip there"
-    ]
+def test_windows_is_told_in_one_line_to_use_wsl():
+    script = "import sys, flip; sys.platform, sys.modules['fcntl'] = 'win32', None; import flip.__main__"
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (result.returncode, result.stderr.count("\n"), "WSL" in result.stderr) == (1, 1, True)
