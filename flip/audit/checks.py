@@ -1,6 +1,7 @@
 """Direct measurements of the clipping and the noise. They notice far smaller faults than the attack does."""
 
 import math
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -15,14 +16,16 @@ from flip.engine.recipe import Recipe
 from flip.mechanism import PrivacyPlan
 from flip.models.assembly import assemble
 from flip.models.checkpoint import Checkpoint
-from flip.objectives import Classes
+from flip.objectives import Objective
+from flip.objectives.base import Labels
 
-_STANDARD_ERRORS = 6  # a sound engine fails a check about once in a hundred million audits
+STANDARD_ERRORS = 6  # a sound engine fails a check about once in a hundred million audits
 _GRID_VARIANCE = 2.1e-5  # of the noise's: noised sums are rounded to a grid, and whitening amplifies that error
 _WORDS = (1, 2, 3, 5, 8, 13, 34, 89, 233)
+_ANSWERS, _TRIALS = (-math.inf, -1e30, -1, 0, 0.5, 1, 1e30, math.inf, math.nan), 500
 _LOW_CLIP_NORM = 1e-3  # gradients may never reach the plan's, and then nothing would be clipped
 _ROUNDING = {"fp32": 0.01, "bf16": 0.5}  # in clip norms; a batch is multiplied in another order than its parts
-_LABELS = ("a", "b", "c")
+LABELS = tuple("abcdefgh")  # a prompt head needs a token for each
 
 
 def check_noise(plan: PrivacyPlan, spare: NDArray[np.float32]) -> list[Check]:
@@ -30,15 +33,23 @@ def check_noise(plan: PrivacyPlan, spare: NDArray[np.float32]) -> list[Check]:
     draws = whiten(plan, spare) / plan.noise_multiplier
     rounding = _GRID_VARIANCE / 2 * np.abs(whiten(plan, np.eye(plan.steps, 1))).sum() ** 2
     return [
-        _deviation("Noise on a step", draws, allowance=rounding),
-        _deviation("Noise over all steps", draws.sum(0) / math.sqrt(plan.steps), allowance=rounding),
+        deviation_check("Noise on a step", draws, allowance=rounding),
+        deviation_check("Noise over all steps", draws.sum(0) / math.sqrt(plan.steps), allowance=rounding),
     ]
 
 
-def check_clipping(checkpoint: Checkpoint, recipe: Recipe, *, clip_norm: float, device: torch.device) -> list[Check]:
+def check_clipping(
+    checkpoint: Checkpoint, objective: Objective, recipe: Recipe, *, clip_norm: float, device: torch.device
+) -> list[Check]:
     """On the model itself, with random texts of many lengths: each alone, and then all in one batch."""
-    learner = assemble(checkpoint, Classes(_LABELS), recipe, seed=0, device=device, token_budget=None).learner
-    parameters, examples, low_limit = learner.parameters, _random_texts(checkpoint), min(clip_norm, _LOW_CLIP_NORM)
+    learner = assemble(
+        checkpoint, objective, replace(recipe, label_words=()), seed=0, device=device, token_budget=None
+    ).learner
+    parameters, examples, low_limit = (
+        learner.parameters,
+        _random_texts(checkpoint, objective, recipe),
+        min(clip_norm, _LOW_CLIP_NORM),
+    )
     # A new head or adapter is zero, and would pass no gradient to the layers below it.
     parameters.load({name: each + 0.01 * torch.randn_like(each) for name, each in parameters.named.items()})
     apart, shares = torch.zeros_like(parameters.gradient), []
@@ -49,29 +60,48 @@ def check_clipping(checkpoint: Checkpoint, recipe: Recipe, *, clip_norm: float, 
         parameters.gradient.zero_()
     # A layer whose gradient is small leaves its own share of the clip norm unused.
     least = 0.9 if recipe.clipping == "global" else 0.1
-    checks = [Check(name="Largest clipped norm", measured=_finite(np.max(shares)), low=least, high=1)]
+    checks = [Check(name="Largest clipped norm", measured=finite(np.max(shares)), low=least, high=1)]
     if recipe.learner == "backprop":  # the forward learner's terms are random, so no two sums of them agree
         learner.add_clipped_gradients(examples, clip_norm=low_limit)
-        gap = _finite(_norm(apart.sub_(parameters.gradient)) / low_limit)
+        gap = finite(_norm(apart.sub_(parameters.gradient)) / low_limit)
         checks.append(Check(name="Batch less its parts", measured=gap, low=0, high=_ROUNDING[recipe.precision]))
     return checks
+
+
+def check_totals(objective: Objective) -> Check:
+    """What one example can add to the scores of the run's own objective, whatever a server makes the model answer."""
+    width = objective.no_outputs().shape[1]
+    outputs = np.random.default_rng().choice(np.array(_ANSWERS, np.float32), (_TRIALS, 1, width))
+    labels = _random_labels(objective, _TRIALS)[:, None]
+    largest = np.max([np.linalg.norm(objective.totals(*each)) for each in zip(outputs, labels, strict=True)])
+    measured = finite(largest / objective.sensitivity)
+    return Check(name="Largest part in the scores", unit="sensitivity", measured=measured, low=0.5, high=1 + 1e-9)
 
 
 def _norm(values: torch.Tensor) -> float:
     return math.sqrt(sum(float(piece.double().square().sum()) for piece in values.split(1 << 20)))
 
 
-def _random_texts(checkpoint: Checkpoint) -> Examples:
+def _random_texts(checkpoint: Checkpoint, objective: Objective, recipe: Recipe) -> Examples:
     generator = np.random.default_rng()
     texts = [" ".join(generator.choice(list("abcdefghijklmnopqrstuvwxyz"), count)) for count in _WORDS]
-    return checkpoint.tokenize(Split((texts,), generator.integers(len(_LABELS), size=len(texts))))
+    columns = (texts, texts[::-1]) if "{pair}" in (recipe.template or "") else (texts,)
+    return checkpoint.tokenize(Split(columns, _random_labels(objective, len(texts))))
 
 
-def _deviation(name: str, normals: NDArray[np.float64], *, allowance: float) -> Check:
-    margin = _STANDARD_ERRORS / math.sqrt(2 * normals.size)
-    measured = _finite(np.sqrt(np.mean(normals**2)))
+def _random_labels(objective: Objective, count: int) -> Labels:
+    """Never all zeros, from which a score's head would have nothing to learn."""
+    blank = objective.blank_labels(count)
+    labels = np.random.default_rng().integers(2, size=blank.shape)
+    labels[0] = 1
+    return labels.astype(blank.dtype)
+
+
+def deviation_check(name: str, normals: NDArray[np.float64], *, allowance: float = _GRID_VARIANCE) -> Check:
+    margin = STANDARD_ERRORS / math.sqrt(2 * normals.size)
+    measured = finite(np.sqrt(np.mean(normals**2)))
     return Check(name=name, unit="noise", measured=measured, low=1 - margin, high=1 + margin + allowance)
 
 
-def _finite(value: float) -> float | None:
+def finite(value: float) -> float | None:
     return float(value) if math.isfinite(value) else None

@@ -10,7 +10,7 @@ import torch
 
 import flip
 from flip.accounting import epsilon_spent
-from flip.audit import attack, bound, checks
+from flip.audit import attack, bound, checks, releases
 from flip.audit.canaries import canary_learner, observe, random_checkpoint
 from flip.audit.record import Audit, Check, judge
 from flip.audit.target import Subject
@@ -18,6 +18,7 @@ from flip.config import RunConfig
 from flip.errors import InputError
 from flip.mechanism import PrivacyPlan
 from flip.models.checkpoint import Checkpoint
+from flip.objectives import Objective, objective_named
 
 USUAL_CANARIES = (5_000, 10_000, 20_000, 40_000)
 FEWEST_CANARIES = 2 * bound.FEWEST_GUESSES
@@ -45,14 +46,16 @@ def audit(
     direct = _check_clipping(config, plan, device)
 
     learner, done = canary_learner(each, config.recipe(), device), count(1)
-    optimizer, in_all = config.optimizer_settings(width=each), trainings * plan.steps
-    scores, included = [], []
+    in_all, scores, included = trainings * plan.steps, [], []
     for training in range(trainings):
-        seen = observe(learner, plan, optimizer, rounds=config.rounds, on_step=lambda: on_step(next(done), in_all))
+        seen = observe(learner, subject, on_step=lambda: on_step(next(done), in_all))
         scores.append(attack.scores(plan, seen))
         included.append(seen.included)
         if training == 0:
             direct += checks.check_noise(plan, seen.spare)
+    direct += releases.check_releases(subject, device)
+    if plan.score_noise_multiplier:
+        direct.append(checks.check_totals(_objective(config)))
 
     best = bound.best_attack(np.concatenate(scores), np.concatenate(included), delta=config.delta)
     ceiling = bound.ceiling(trainings * each, delta=config.delta)
@@ -96,7 +99,13 @@ def _share_out(canaries: int, plan: PrivacyPlan) -> tuple[int, int]:
 def _check_clipping(config: RunConfig, plan: PrivacyPlan, device: torch.device) -> list[Check]:
     with tempfile.TemporaryDirectory() as folder:
         if config.model:
-            checkpoint = Checkpoint(config.model, config.max_length)
+            checkpoint = Checkpoint(config.model, config.max_length, config.revision)
         else:
             checkpoint = random_checkpoint(folder, width=32, layers=config.layers or 2)
-        return checks.check_clipping(checkpoint, config.recipe(), clip_norm=plan.clip_norm, device=device)
+        return checks.check_clipping(
+            checkpoint, _objective(config), config.recipe(), clip_norm=plan.clip_norm, device=device
+        )
+
+
+def _objective(config: RunConfig) -> Objective:
+    return objective_named(config.objective or "classes", checks.LABELS, config.score_range)

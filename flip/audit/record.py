@@ -13,15 +13,21 @@ Verdict = Literal["violation", "no violation found", "inconclusive"]
 _LIMITS = (
     "An audit gives a lower bound. One above the claim shows a fault. One far below it is usual, proves nothing and "
     "does not mean that the noise could be cut. It does not test the secrecy of keys, recovery from a crash, or "
-    "leaks through metrics, and it may miss a sampler that differs from the accountant's."
+    "running times, and it may miss a sampler that differs from the accountant's."
 )
+_UNITS = {
+    "clip norm": "plan's clip norm",
+    "noise": "plan's noise",
+    "sensitivity": "most that is accounted for",
+    "uniform spread": "spread of random words",
+}
 
 
 class Check(Record):
     """A direct measurement, as a multiple of the plan's `unit`. It passes from `low` to `high`."""
 
     name: str
-    unit: Literal["clip norm", "noise"] = "clip norm"
+    unit: Literal["clip norm", "noise", "sensitivity", "uniform spread"] = "clip norm"
     measured: float | None  # None if it was not finite
     low: float
     high: float
@@ -77,7 +83,7 @@ def _finding(audit: Audit) -> str:
 def details(audit: Audit) -> list[tuple[object, ...]]:
     return [
         ("Audited", audit.subject),
-        ("Attacker", f"Sees every step, and knows the gradients of {audit.canaries:,} synthetic canaries"),
+        ("Attacker", f"Sees every step, and knows the gradients of {audit.canaries:,} made-up examples (canaries)"),
         ("Guesses", f"{audit.correct:,} right of {audit.guesses:,}"),
         ("Claimed epsilon", f"At most {formatting.rounded_up(audit.epsilon_claimed)}, at delta {audit.delta!r}"),
         ("Measured epsilon", f"At least {_rounded_down(audit.epsilon_lower)}, with {audit.confidence:.0%} confidence"),
@@ -91,14 +97,17 @@ def section(audits: Sequence[Audit]) -> Section:
     """For the report. A later audit never hides an earlier violation."""
     audit = decisive(audits)
     if audit is None:
-        return Section("Audit", ["No empirical audit was run. flip audit, given this run's folder, runs one.", _LIMITS])
+        return Section(
+            "Audit", ["No empirical audit was run. An audit attacks the software with made-up data.", _LIMITS]
+        )
     others = [f"This run has {len(audits)} audits: {', '.join(each.verdict for each in audits)}."] * (len(audits) > 1)
     return Section("Audit", [conclusion(audit), Table(("Item", "Result"), details(audit)), *others, _LIMITS])
 
 
 def headline(audits: Sequence[Audit]) -> list[tuple[object, ...]]:
-    """A row for the report's opening label, if there is an audit."""
-    return [("What did an audit find?", conclusion(audit))] if (audit := decisive(audits)) else []
+    """A row for the report's first page, if there is an audit."""
+    about = "An audit attacks the software with made-up examples, called canaries."
+    return [("What did an audit find?", f"{conclusion(audit)} {about}")] if (audit := decisive(audits)) else []
 
 
 def decisive(audits: Sequence[Audit]) -> Audit | None:
@@ -107,7 +116,7 @@ def decisive(audits: Sequence[Audit]) -> Audit | None:
 
 
 def _measurement(check: Check) -> str:
-    measured = "Not finite" if check.measured is None else f"{check.measured:.6f} times the plan's {check.unit}"
+    measured = "Not finite" if check.measured is None else f"{check.measured:.6f} times the {_UNITS[check.unit]}"
     return f"{measured} ({'within' if check.passed else 'OUTSIDE'} {check.low:.4g} to {check.high:.4g})"
 
 

@@ -8,13 +8,15 @@ from flip.config import RunConfig
 from flip.errors import InputError
 from flip.mechanism import PrivacyPlan
 from flip.planner.choices import plan_of
+from flip.protocol.sharing import Share, Sharing
+from flip.protocol.training_request import Terms
 from flip.runs.folder import Run
 from flip.runs.summary import ClientSummary
 
 # A quarter of SST-2. At epsilon 1 a few thousand canaries are enough to catch a fault.
-_SELF_TEST_EXAMPLES = 16_837
-_SELF_TEST = {"clients": 1, "rounds": 5, "local_steps": 31, "batch_size": 550, "epsilon": 1.0}
-_SELF_TEST_BANDS = 8
+_SELF_TEST_SIZE = 16_837
+_SELF_TEST: dict[str, Any] = {"clients": 1, "epsilon": 1.0, "centre": "private", "scoring": "clients"}
+_SELF_TEST_PASSES, _SELF_TEST_STEPS_A_PASS, _SELF_TEST_BANDS = 5, 31, 8
 
 
 @dataclass(frozen=True)
@@ -24,15 +26,33 @@ class Subject:
     name: str
     trained_with: tuple[str, str] | None = None  # of a run: flip's version, and the kernels
 
+    @property
+    def sharing(self) -> Sharing | None:
+        return Terms.from_config(self.config, 1).sharing
+
+    @property
+    def share(self) -> Share | None:
+        """Under shared noise, the least that this plan allows: that of a whole roster with none stricter."""
+        return self.sharing and self.sharing.share([self.plan] * self.sharing.sites)
+
     def describe(self) -> str:
-        plan, mechanism, recipe = self.plan, self.plan.mechanism, self.config.recipe()
+        plan, mechanism, config, recipe = self.plan, self.plan.mechanism, self.config, self.config.recipe()
+        # Where some are held out, the plan's size is only near the true one.
+        size = f"{'about ' * bool(plan.score_noise_multiplier)}{plan.examples:,} {config.unit}s"
+        extras = {
+            "a private centre": plan.centre_noise_multiplier,
+            "noised scores": plan.score_noise_multiplier,
+            f"noise shared by {config.clients} clients, of which {config.colluders} may collude": self.sharing,
+        }
         bands = f" in {mechanism.bands} bands" * (mechanism.noise != "independent")
-        return (
-            f"{self.name}: {plan.steps:,} steps on {plan.examples:,} examples in batches of {plan.batch_size:,}; "
-            f"{mechanism.sampler} sampler, {mechanism.adjacency}; {mechanism.noise} noise{bands}, multiplier "
-            f"{plan.noise_multiplier:g}; {recipe.clipping} clipping, {recipe.learner} learner, "
-            f"{self.config.optimizer}, {recipe.precision}"
-        )
+        parts = [
+            f"{plan.steps:,} steps of {config.algorithm or 'fedavg'} on {size} in batches of {plan.batch_size:,}",
+            f"{mechanism.sampler} sampler, {mechanism.adjacency}",
+            f"{mechanism.noise} noise{bands}, multiplier {plan.noise_multiplier:g}",
+            f"{recipe.clipping} clipping, {recipe.learner} learner, {config.optimizer}, {recipe.precision}",
+            *(name for name, is_used in extras.items() if is_used),
+        ]
+        return f"{self.name}: {'; '.join(parts)}"
 
     def caveat(self, version: str, backend: str) -> str:
         """Says so if the audited code is not the code that trained."""
@@ -45,9 +65,20 @@ class Subject:
 
 
 def self_test(**settings: Any) -> Subject:
-    bands = {"bands": _SELF_TEST_BANDS} if settings.get("noise", "independent") != "independent" else {}
-    config = RunConfig(**_SELF_TEST | bands | settings)
-    return Subject(config, plan_of(config, 1, _SELF_TEST_EXAMPLES), "Self-test")
+    """With a private centre and noised scores. A sample rate sets the steps of a pass, up to those of the default."""
+    rate = settings.get("sample_rate")
+    a_pass = _SELF_TEST_STEPS_A_PASS if not rate else max(1, round(min(_SELF_TEST_STEPS_A_PASS, 1 / rate)))
+    defaults = _SELF_TEST | ({} if rate is not None else {"batch_size": 550})
+    if settings.get("secure_aggregation"):
+        defaults |= {"algorithm": "fedsgd", "clients": settings.get("colluders", 1) + 3}
+    if (defaults | settings).get("algorithm") == "fedsgd":
+        defaults |= {"rounds": _SELF_TEST_PASSES * a_pass}
+    else:
+        defaults |= {"rounds": _SELF_TEST_PASSES, "local_steps": a_pass}
+    if settings.get("noise", "independent") != "independent":
+        defaults |= {"bands": min(_SELF_TEST_BANDS, a_pass)}
+    config = RunConfig(**defaults | settings)
+    return Subject(config, plan_of(config, 1, _SELF_TEST_SIZE), "Self-test")
 
 
 def of_planned_run(config: RunConfig, clients: Sequence[ClientSummary], number: int | None) -> Subject:

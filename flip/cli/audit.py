@@ -18,7 +18,14 @@ _OWN_OPTIONS = ("source", "canaries", "client", "device", "as_json")
 
 
 def register(app: typer.Typer) -> None:
-    app.command(cls=options.with_run_options(*options.MECHANISM), epilog="Example: flip audit runs/first")(audit)
+    run_options = options.with_run_options(
+        *options.MECHANISM,
+        *("algorithm", "sample_rate", "person_column", "secure_aggregation", "colluders"),
+        algorithm="fedavg or fedsgd. Default fedavg for the self-test.",
+        sample_rate="The batch, as a share of the client. Default: 550 examples for the self-test.",
+        person_column="The unit is the person. In the self-test any name will do.",
+    )
+    app.command(cls=run_options, epilog="Example: flip audit runs/first")(audit)
 
 
 def audit(
@@ -34,7 +41,7 @@ def audit(
     client: Annotated[int | None, typer.Option(help="Whose plan. Default: one with the highest budget.")] = None,
     epsilon: Annotated[float | None, privacy(help="The claim. Default 1 for the self-test.")] = None,
     bands: Annotated[int | None, privacy(help="Of correlated noise. Default 8 for the self-test.")] = None,
-    train: Annotated[str | None, training(help="full (default), lora, bias or head.")] = None,
+    train: Annotated[str | None, training(help="full, lora, bias or head. Default full for the self-test.")] = None,
     learner: Annotated[str | None, training(help="backprop (default) or forward.")] = None,
     precision: Annotated[str | None, running(help="fp32 (default) or bf16.")] = None,
     device: Annotated[str, running(help="auto (default), cpu, cuda or cuda:N.")] = "auto",
@@ -84,7 +91,7 @@ def _show(result: "Audit") -> None:
     from flip.audit import record
 
     for name, value in record.details(result):
-        print(f"{name:22}{value}")
+        print(f"{name:28}{value}")
     print(f"\n{record.conclusion(result)}")
     if result.verdict != "violation":
         print("An audit can expose a fault. It cannot prove the guarantee.")

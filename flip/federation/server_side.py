@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from flip import formatting
+from flip import __version__, formatting
 from flip.errors import InputError, RunError
 from flip.federation.resolve import ResolvedRun
 from flip.models import hub
@@ -21,7 +21,7 @@ from flip.runs.folder import Origin
 from flip.runs.summary import Summary
 from flip.server.global_model import GlobalModel
 
-_RECORDED_PACKAGES = ["flip-dp", "torch", "transformers", "flwr", "dp-accounting", "numpy", "scipy"]
+_RECORDED_PACKAGES = ["torch", "transformers", "flwr", "dp-accounting", "numpy", "scipy"]
 
 
 class ServerSide:
@@ -74,6 +74,7 @@ class ServerSide:
         return {
             "versions": {
                 "python": platform.python_version(),
+                "flip-dp": __version__,  # an editable install's metadata may be older than its code
                 **{package: version(package) for package in _RECORDED_PACKAGES},
             },
             "platform": platform.platform(),

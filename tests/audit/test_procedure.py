@@ -7,13 +7,21 @@ from typer.testing import CliRunner
 
 import flip
 from flip.audit.procedure import audit
+from flip.audit.releases import check_releases
 from flip.audit.target import Subject
 from flip.cli.main import app
+from flip.clients.statistics import score_totals
 from flip.engine.learner import BackpropLearner
+from flip.engine.units import Units
 from flip.mechanism import PrivacyPlan
 from flip.planner.choices import plan_of
+from flip.protocol.masking import Mask
+from flip.protocol.sharing import Sharing
 from tests.models import CPU
 
+FEDSGD = {"algorithm": "fedsgd", "local_steps": None, "rounds": 4, "batch_size": 200, "train": "head"}
+STATISTICS = {"centre": "private", "scoring": "clients"}
+SHARED = FEDSGD | {"secure_aggregation": True, "clients": 5}
 MECHANISMS = {
     "fixed": {"sampler": "fixed", "adjacency": "replace-one", "optimizer": "sgd"},
     "cyclic": {"noise": "bsr", "bands": 3, "optimizer": "sgd", "momentum": 0.5},
@@ -21,7 +29,12 @@ MECHANISMS = {
     "bisr": {"noise": "bisr", "bands": 3},
     "per-layer": {"clipping": "per-layer", "precision": "bf16", "train": "lora"},
     "forward": {"learner": "forward", "train": "head"},
+    "fedsgd": FEDSGD | STATISTICS | {"person_column": "who", "head_input": "normalised"},
+    "fedsgd-cyclic": FEDSGD | {"noise": "bsr", "bands": 2},
+    "shared": SHARED | STATISTICS,
 }
+
+pytestmark = pytest.mark.slow
 
 
 def command(*arguments, status=0):
@@ -30,13 +43,43 @@ def command(*arguments, status=0):
     return json.loads(result.stdout)
 
 
-def small_audit(canaries=1000, **settings):
+def small(**settings):
     config = flip.RunConfig(**{"epsilon": 1, "batch_size": 100, "rounds": 2, "local_steps": 5} | settings)
-    return audit(Subject(config, plan_of(config, 1, 500), "Small"), device=CPU, canaries=canaries)
+    return Subject(config, plan_of(config, 1, 500), "Small")
+
+
+def small_audit(canaries=1000, **settings):
+    return audit(small(**settings), device=CPU, canaries=canaries)
 
 
 def failed_checks(result):
     return [check.name for check in result.checks if not check.passed]
+
+
+def all_rows(units, generator):
+    return units.all_rows()
+
+
+def unclipped(rows, bound):
+    return rows.sum(0)
+
+
+def each_with_the_whole_budget(learner, examples, noise_multiplier):
+    return score_totals(
+        learner, examples, noise_multiplier and small(**FEDSGD | STATISTICS).plan.score_noise_multiplier
+    )
+
+
+def hide_nothing(mask, noised, grid, hide=Mask.hide):
+    return hide(Mask(mask.share, []), noised, grid)
+
+
+def as_if_one_colluded(sharing, plans, manifest="", share=Sharing.share):
+    return share(Sharing(sites=sharing.sites, colluders=1), plans, manifest)
+
+
+def no_noise(total, **settings):
+    return total.float()
 
 
 @pytest.fixture
@@ -78,7 +121,7 @@ def test_the_self_test_catches_a_quarter_of_the_noise(scale_noise):
 
 def test_the_self_test_catches_missing_clipping(scale_clip_norm):
     scale_clip_norm(1e9)
-    result = command("audit", status=1)
+    result = command("audit", "--canaries", 500, status=1)
     assert result["verdict"] == "violation"
     assert result["epsilon_lower"] > result["epsilon_claimed"]
     assert result["checks"][0]["measured"] > 100
@@ -105,7 +148,54 @@ def test_clipping_a_whole_batch_as_one_is_caught(monkeypatch):
         learner.parameters.gradient.mul_(0.99 * clip_norm / (learner.parameters.gradient.norm() + 1e-9))
 
     monkeypatch.setattr(BackpropLearner, "add_clipped_gradients", clip_the_sum)
-    assert failed_checks(small_audit(canaries=100)) == ["Batch less its parts"]
+    assert failed_checks(small_audit(canaries=100)) == ["Batch less its parts", "A row's part in a step"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "target", "fault", "failed"),
+    [
+        ({}, "flip.clients.statistics.noised", no_noise, ["Noise on the centre", "Noise on the scores"]),
+        ({}, "flip.clients.statistics.clipped_sum", unclipped, ["A row's part in the centre"]),
+        ({}, "flip.clients.client.score_totals", each_with_the_whole_budget, ["Noise on the scores"]),
+        ({}, "flip.objectives.Classes.sensitivity", 1.9, ["A row's part in the scores"]),
+        (
+            {},
+            "flip.clients.client.Client._split",
+            lambda client, _: (Units.of_rows(client.size),) * 2,
+            [f"A row's part in {each}" for each in ("a step", "the centre", "the scores")],
+        ),
+        (
+            {"person_column": "who"},
+            "flip.engine.units.Units.one_row_each",
+            all_rows,
+            [f"A person's part in {each}" for each in ("a step", "the centre", "the scores")],
+        ),
+        (SHARED, "flip.protocol.masking.Mask.hide", hide_nothing, ["One masked message"]),
+        (
+            SHARED | {"colluders": 3},
+            "flip.protocol.sharing.Sharing.share",
+            as_if_one_colluded,
+            ["Honest noise on the centre", "Honest noise on a step"],
+        ),
+    ],
+)
+def test_a_fault_in_a_clients_releases_is_caught(monkeypatch, settings, target, fault, failed):
+    subject = small(**FEDSGD | STATISTICS | settings)
+    monkeypatch.setattr(target, fault)
+    assert [check.name for check in check_releases(subject, CPU) if not check.passed] == failed
+
+
+def test_the_attack_finds_a_person_whose_rows_are_all_drawn(monkeypatch):
+    monkeypatch.setattr(Units, "one_row_each", all_rows)
+    result = small_audit(**FEDSGD, person_column="who")
+    assert result.epsilon_lower > result.epsilon_claimed
+
+
+def test_the_self_test_takes_an_algorithm_and_a_sample_rate():
+    result = command("audit", "--algorithm", "fedsgd", "--sample-rate", 1, "--person-column", "who", "--canaries", 200)
+    assert result["subject"].startswith("Self-test: 5 steps of fedsgd on about 15,837 persons in batches of 15,837")
+    assert result["verdict"] == "no violation found"
+    assert {"Noise on the centre", "Noise on the scores"} < {check["name"] for check in result["checks"]}
 
 
 def test_a_key_that_is_used_again_is_caught(monkeypatch):
@@ -125,7 +215,7 @@ def test_a_runs_audits_are_in_its_report_and_a_violation_stays(settings, scale_n
     assert "No empirical audit" in CliRunner().invoke(app, ["report", str(run.run)]).stdout
     first = command("audit", run.run, "--canaries", 500)
     assert first["epsilon_claimed"] == run.epsilon
-    assert first["subject"].startswith("Client 2: 12 steps on 100 examples")
+    assert first["subject"].startswith("Client 2: 12 steps of fedavg on 100 rows")
     assert (command("report", run.run)["audits"], first["caveat"]) == ([first], "")
     environment = run.run / "environment.json"
     environment.write_text(environment.read_text().replace(f'"flip-dp": "{flip.__version__}"', '"flip-dp": "0.0.1"'))
@@ -135,7 +225,7 @@ def test_a_runs_audits_are_in_its_report_and_a_violation_stays(settings, scale_n
     monkeypatch.undo()
     command("audit", run.run, "--canaries", 500)
     text = CliRunner().invoke(app, ["report", str(run.run)]).stdout
-    assert "Violation" in text.partition("## Setting")[0]
+    assert "Violation" in text.partition("## Sign-off")[0]
     assert "3 audits" in text
 
 

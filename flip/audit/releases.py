@@ -1,0 +1,178 @@
+"""Asks real clients for a step, the centre and the scores, and measures each unit's part in them and their noise.
+
+All of a client's units are alike and far too large, so a sound sum is their number times the most that is accounted
+for. More shows missing clipping, several rows of one person, or units from the wrong side of the hold-out.
+"""
+
+import math
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from flip.audit.canaries import AMPLITUDE, linear_learner, rows_of
+from flip.audit.checks import STANDARD_ERRORS, deviation_check, finite
+from flip.audit.record import Check
+from flip.audit.target import Subject
+from flip.clients.client import Client
+from flip.clients.ledger import Entry, Ledger, Reservation
+from flip.engine.learner import BackpropLearner
+from flip.engine.recipe import Recipe
+from flip.mechanism import BaselinePlan, Plan, Poisson, PrivacyPlan
+from flip.objectives import Classes
+from flip.protocol.hold_out import score_shares
+from flip.protocol.masking import Manifest, MaskedSum, Party, simulated_parties
+from flip.protocol.messages import SUM, CentreRequest, Proposal, RoundRequest, Weights
+from flip.protocol.sharing import Sharing
+from flip.protocol.training_request import Privacy, Terms
+
+Values = NDArray[np.float64]
+
+# The centre and the scores are as long as there are features and classes, and their noise is measured on those.
+_UNITS, _WIDTH, _CLASSES = 400, 256, 1024
+_LABEL = 1  # a head of zeros answers class 0, so every answer is wrong, which adds the most to the scores
+_MOST_HONEST = 8  # of a roster; a larger one would only take longer
+_POISSON = Poisson(accountant="pld", adjacency="add-remove")
+_RUN_ID, _SPLIT_KEY = "0" * 32, "audit"
+_NO_NOISE = BaselinePlan(examples=_UNITS, batch_size=_UNITS, steps=1, seed=0)
+
+
+def check_releases(subject: Subject, device: torch.device) -> list[Check]:
+    plan, config = subject.plan, subject.config
+    terms = Terms(
+        rounds=config.rounds,
+        local_epochs=1,
+        local_steps=None,
+        batch_size=None,
+        privacy=Privacy(budget=config.budget(1), mechanism=_POISSON, clip_norm=plan.clip_norm),
+        algorithm="fedsgd",
+        unit=config.unit,
+        centre=plan.centre_noise_multiplier is not None,
+        scores=plan.score_noise_multiplier is not None,
+    )
+    learner = linear_learner(_WIDTH, Classes(tuple(map(str, range(_CLASSES)))), Recipe(), device)
+    with tempfile.TemporaryDirectory() as folder:
+        ledgers = (Ledger(Path(folder, f"{number}.safetensors")) for number in count())
+        bench = _Bench(terms, plan.clip_norm, learner, learner.parameters.snapshot(), ledgers)
+        checks = [_check_step(bench)]
+        if plan.centre_noise_multiplier:
+            checks += _check_centre(bench, plan, plan.centre_noise_multiplier)
+        if plan.score_noise_multiplier:
+            checks += _check_scores(bench, plan, plan.score_noise_multiplier)
+        if sharing := subject.sharing:
+            checks += _check_masked_sums(bench, plan, sharing)
+    return checks
+
+
+@dataclass(frozen=True)
+class _Bench:
+    terms: Terms
+    clip_norm: float
+    learner: BackpropLearner
+    zeros: Weights
+    ledgers: Iterator[Ledger]
+
+    def client(self, plan: Plan, party: Party | None = None) -> Client:
+        """One that has reserved this plan, with a split that the audit knows."""
+        features = np.eye(1, _WIDTH, dtype=np.float32) * AMPLITUDE * max(1, self.clip_norm)
+        examples, owners = rows_of(features, np.zeros(_UNITS, np.int64), np.full(_UNITS, _LABEL), self.terms.unit)
+        persons, ledger = owners if self.terms.unit == "person" else None, next(self.ledgers)
+        client = Client.holding(examples, persons=persons, number=1, learner=self.learner, ledger=ledger, party=party)
+        reservation = Reservation(
+            run_id=_RUN_ID, terms=self.terms, plan=plan, data_fingerprint=client.fingerprint, split_key=_SPLIT_KEY
+        )
+        ledger.create()
+        ledger.record(Entry(reservation=reservation), {}, {})
+        return client
+
+    @property
+    def proposal(self) -> Proposal:
+        return Proposal(run_id=_RUN_ID, terms=self.terms, optimizer=None)
+
+    @property
+    def trained(self) -> int:
+        return len(self.terms.hold_out(_UNITS).split(_SPLIT_KEY, _UNITS)[0])
+
+    def round(self, number: int, manifest: str | None = None) -> RoundRequest:
+        return RoundRequest(**dict(self.proposal), round=number, manifest=manifest)
+
+    def centre(self, client: Client, manifest: str | None = None) -> Weights:
+        request = CentreRequest(**dict(self.proposal), anchor=(0,) * _WIDTH, radius=1, manifest=manifest)
+        return client.centre(request, self.zeros).update
+
+    def head_of(self, gradient: Weights) -> Values:
+        """In clip norms, a row for each class. Only its first column has anything but noise."""
+        [head] = (tensor for tensor in gradient.values() if tensor.dim() == 2)
+        return head.double().numpy() / self.clip_norm
+
+
+def _check_step(bench: _Bench) -> Check:
+    """With every unit drawn, and noise of one clip norm."""
+    units = bench.trained
+    plan = PrivacyPlan(
+        examples=units, batch_size=units, steps=1, mechanism=_POISSON, clip_norm=bench.clip_norm, noise_multiplier=1
+    )
+    total = bench.head_of(bench.client(plan).train(bench.round(1), bench.zeros).update)[_LABEL, 0]
+    return _part_check(bench, "a step", -total / units, allowance=STANDARD_ERRORS / units)
+
+
+def _check_centre(bench: _Bench, plan: PrivacyPlan, multiplier: float) -> list[Check]:
+    exact, noised = (_values(bench.centre(bench.client(each))) for each in (_NO_NOISE, plan))
+    return [
+        _part_check(bench, "the centre", np.linalg.norm(exact) / bench.trained),
+        deviation_check("Noise on the centre", (noised - exact) / multiplier),
+    ]
+
+
+def _check_scores(bench: _Bench, plan: PrivacyPlan, multiplier: float) -> list[Check]:
+    """An attacker would average all the rounds' scores, each weighted by how little noise it has."""
+    rounds, client = list(score_shares(bench.terms.rounds)), bench.client(plan)
+    sensitivity = bench.learner.objective.sensitivity
+    exact = _values(bench.client(_NO_NOISE).score(bench.round(rounds[-1]), bench.zeros).update)
+    errors = np.stack([_values(client.score(bench.round(each), bench.zeros).update) - exact for each in rounds])
+    pooled = np.average(errors, axis=0, weights=1 / np.mean(errors**2, axis=1).clip(min=1e-30))
+    return [
+        _part_check(bench, "the scores", np.linalg.norm(exact) / sensitivity / (_UNITS - bench.trained)),
+        deviation_check("Noise on the scores", pooled / (multiplier * sensitivity)),
+    ]
+
+
+def _check_masked_sums(bench: _Bench, plan: PrivacyPlan, sharing: Sharing) -> Iterator[Check]:
+    """Colluders can take their own noise out of the total. What is left must be the plan's."""
+    exact_centre = _values(bench.centre(bench.client(_NO_NOISE))) if bench.terms.centre else np.zeros(0)
+    bench = replace(bench, terms=bench.terms.model_copy(update={"sharing": sharing}))
+    sites, plan = min(sharing.sites, sharing.colluders + _MOST_HONEST), replace(plan, steps=1, mechanism=_POISSON)
+    clients = [bench.client(plan, party) for party in simulated_parties(sites)]
+    offers = sorted((client.offer(bench.proposal) for client in clients), key=lambda offer: offer.name)
+    [share] = {client.agree(Manifest(offers=tuple(offers))) for client in clients}
+    honest = math.sqrt(1 - sharing.colluders / sites)
+
+    def revealed(replies: list[Weights], like: Weights, grid: float) -> Weights:
+        total = MaskedSum(like=like)
+        for reply in replies:
+            total.add(reply)
+        return total.reveal(grid)
+
+    if multiplier := plan.centre_noise_multiplier:
+        centres = [bench.centre(client, share.manifest) for client in clients]
+        total = _values(revealed(centres, {SUM: torch.empty(len(exact_centre))}, share.centre_grid))
+        yield deviation_check("Honest noise on the centre", (total - sites * exact_centre) * honest / multiplier)
+    replies = [client.train(bench.round(1, share.manifest), bench.zeros).update for client in clients]
+    spare = bench.head_of(revealed(replies, bench.zeros, share.grid))[:, 1:]
+    yield deviation_check("Honest noise on a step", spare * honest / plan.noise_multiplier)
+    masked = deviation_check("One masked message", _values(replies[0]) * math.sqrt(12) / 2**32)
+    yield masked.model_copy(update={"unit": "uniform spread"})
+
+
+def _part_check(bench: _Bench, release: str, part: float | np.floating, *, allowance: float = 1e-6) -> Check:
+    name = f"A {bench.terms.unit}'s part in {release}"
+    return Check(name=name, unit="sensitivity", measured=finite(float(part)), low=0.95, high=1 + allowance)
+
+
+def _values(update: Weights) -> Values:
+    return update[SUM].double().numpy()
