@@ -23,13 +23,21 @@ def report(
         str | None, typer.Option(help="markdown, html or json. Default: by --out, else markdown.")
     ] = None,
     out: Annotated[Path | None, typer.Option(help="A new file to write, in place of standard output.")] = None,
-    verify: Annotated[bool, typer.Option("--verify", help="Recompute each epsilon; fail on a mismatch.")] = False,
+    verify: Annotated[
+        bool, typer.Option("--verify", help="Recompute each epsilon and the model's hash; fail on a mismatch.")
+    ] = False,
+    model: Annotated[
+        Path | None, typer.Option(help="The exported model whose hash to check. Default: the run's own.")
+    ] = None,
+    rows_a_person: Annotated[
+        int | None, typer.Option(min=1, help="The most rows that one person has. The headline is then for them.")
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Write a run's privacy report, or check it."""
     with reporting(as_json) as outcome:
         from flip.report.report_text import render
-        from flip.report.verify import mismatches
+        from flip.report.verify import mismatches, with_verdict
 
         name = (format or (out and out.suffix[1:]) or "md").lower()
         if name not in _FORMATS:
@@ -38,11 +46,16 @@ def report(
             facts = _load(run)
         except Damage as damage:
             raise RunError(f"the record does not verify: {damage}") if verify else damage from None
-        outcome.result = facts.model_dump(mode="json")
+        if model:
+            facts = facts.model_copy(update={"found_model_sha256": _hash_of(model, facts)})
+        if rows_a_person:
+            facts = facts.model_copy(update={"rows_a_person": rows_a_person})
+        outcome.result = with_verdict(facts).model_dump(mode="json")
         if verify:
             if found := mismatches(facts):
                 raise RunError("\n  ".join(["the record does not verify:", *found]))
             print("Every recorded epsilon follows from its client's plan, and is within its budget.", file=sys.stderr)
+            print(_about_the_model(facts, was_read=bool(model) or run.is_dir()), file=sys.stderr)
         if out:
             _write_new(out, render(facts, _FORMATS[name]))
         elif not as_json and (format or not verify):
@@ -62,6 +75,24 @@ def _load(path: Path) -> "Report":
         return Report.model_validate_json(path.read_bytes())
     except ValueError:
         raise InputError(f"{path} is not a report in JSON: give a run folder, or what --format json wrote") from None
+
+
+def _hash_of(model: Path, facts: "Report") -> str:
+    from flip.storage import folder_sha256
+
+    if not model.is_dir():
+        raise InputError(f"model is {model}, which is not a folder: give the run's exported model/")
+    if not facts.model_sha256:
+        raise InputError("model is set, but the run recorded no hash to hold it against: leave it out")
+    return folder_sha256(model)
+
+
+def _about_the_model(facts: "Report", *, was_read: bool) -> str:
+    if not facts.model_sha256:
+        return "The run recorded no hash of a model, so no model was checked."
+    if was_read and facts.found_model_sha256:
+        return "The model has the hash that was recorded when it was exported."
+    return "The model is not here, so its hash was not checked: give its folder as --model."
 
 
 def _write_new(path: Path, text: str) -> None:

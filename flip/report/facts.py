@@ -2,20 +2,24 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from datetime import date
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-from pydantic import ValidationError
+from pydantic import Field, PositiveInt, ValidationError
 
 from flip.accounting import advantage, risk
 from flip.audit.record import Audit
 from flip.config.record import Record
 from flip.engine.recipe import Recipe
-from flip.errors import Damage
+from flip.engine.settings import AlgorithmName
+from flip.errors import Damage, InputError
 from flip.mechanism import Accountant, Adjacency, NoiseName, PrivacyPlan, Sampler, Unit
-from flip.models.history import EarlierRun
+from flip.models.history import EarlierRun, read_history
+from flip.protocol.sharing import Sharing
 from flip.protocol.training_request import Correlation, Terms
-from flip.runs.folder import RoundRecord, Run
+from flip.runs.folder import RoundRecord, Run, RunFolder
 from flip.runs.summary import ClientSummary, Skip, Status
 from flip.runs.totals import Spending, Survey
 
@@ -27,11 +31,20 @@ class ClientFacts(Record):
     name: str | None = None  # of its site
     examples: int
     steps: int
-    epsilon: float | None  # of those steps
+    epsilon: float | None  # of all that it has released
+    epsilon_alone: float | None = None  # under shared noise, if the others collude
+    held_out: int = 0  # as planned
     centred: bool = False
     score_share: float = 0
     budget: float | None
     plan: PrivacyPlan | None
+    added_noise: tuple[float, float | None] | None = None  # under shared noise, its share for a step and the centre
+    backend: str | None = None
+    precision: str | None = None
+
+    @property
+    def has_released(self) -> bool:
+        return bool(self.steps or self.centred or self.score_share)
 
     @property
     def title(self) -> str:
@@ -39,7 +52,7 @@ class ClientFacts(Record):
 
 
 class Risk(Record):
-    """The worst over all clients, for the steps taken."""
+    """The worst over all clients, for the steps taken and for the whole of the centre and the scores."""
 
     detection: tuple[tuple[float, float], ...]  # false-positive rates, each with the highest true-positive rate
     advantage: float
@@ -48,9 +61,12 @@ class Risk(Record):
 
 
 class Report(Record):
+    """Each field that flip 0.1.0 did not write has a default, which is what its runs did."""
+
     format_version: Literal[1] = 1
     name: str
     run_id: str
+    written_on: date | None = None
     status: Status
     task: str
     model: str
@@ -65,7 +81,7 @@ class Report(Record):
     correlation: Correlation | None = None
     recipe: Recipe = Recipe()
     deployed: bool = False
-    clients: tuple[ClientFacts, ...]  # worst first
+    clients: tuple[ClientFacts, ...] = Field(min_length=1)  # worst first
     rounds: tuple[RoundRecord, ...]
     risk: Risk | None
     spending: Spending  # over the known runs on this data, this one included
@@ -74,55 +90,98 @@ class Report(Record):
     skipped: tuple[Skip, ...] = ()
     audits: tuple[Audit, ...] = ()
     unit: Unit = "row"
+    rows_a_person: PositiveInt = 1  # as the report's reader stated it
     inherited: tuple[EarlierRun, ...] = ()
+    algorithm: AlgorithmName = "fedavg"
+    private_centre: bool = False
+    scored_at_clients: bool = False
+    sharing: Sharing | None = None
+    epsilon_alone: float | None = None
+    risk_alone: Risk | None = None
+    backend: str | None = None  # these two are what really ran
+    precision: str | None = None
+    model_sha256: str | None = None  # as recorded at export
+    found_model_sha256: str | None = None  # of the model that was at hand when the report was written
+    does_not_verify: tuple[str, ...] = ()  # for the reader of a file; verifying never relies on it
+
+    @property
+    def last_scored(self) -> RoundRecord | None:
+        return next((record for record in reversed(self.rounds) if record.metrics), None)
 
 
 def build_report(run: Run, survey: Survey) -> Report:
-    summary, mechanism = run.summary, run.config.mechanism()
+    summary, config, mechanism = run.summary, run.config, run.config.mechanism()
+    inherited = _inherited(run)
+    copied = set(Report.model_fields) - {"clients", "rounds", "planned_rounds", "name", "inherited"}
     try:
         clients = sorted((_client_facts(run, each) for each in summary.clients), key=lambda each: -(each.epsilon or 0))
+        sharing = Terms.from_config(config, 1).sharing
         return Report(
-            **summary.model_dump(include=set(Report.model_fields) - {"clients", "rounds", "planned_rounds", "name"}),
-            planned_rounds=run.config.rounds,
-            noise=mechanism.noise,
-            bands=mechanism.bands,
-            recipe=run.config.recipe(),
-            deployed=run.config.deployment is not None,
+            **summary.model_dump(include=copied),
             name=summary.name or run.path.name,
             run_id=run.run_id,
+            written_on=date.today(),
+            planned_rounds=config.rounds,
+            noise=mechanism.noise,
+            bands=mechanism.bands,
+            recipe=config.recipe(),
+            private_centre=config.centre == "private",
+            scored_at_clients=config.scoring == "clients",
+            sharing=sharing,
+            deployed=config.deployment is not None,
+            inherited=inherited,
             clients=tuple(clients),
             rounds=tuple(run.rounds),
             risk=risk_of(clients),
-            spending=survey.spending_on(run.config.data_name, run),
+            risk_alone=sharing and risk_of(clients, alone_under=sharing),
+            spending=survey.spending_on(config.data_name, run),
+            found_model_sha256=RunFolder(run.path).model_sha256(),
             environment=run.environment,
             audits=tuple(map(Audit.model_validate, run.audits)),
         )
-    except (ValidationError, IndexError):
+    except (ValidationError, IndexError, InputError):
         raise Damage(f"{run.path} is damaged: its files do not agree. Restore it from a copy") from None
+
+
+def _inherited(run: Run) -> tuple[EarlierRun, ...]:
+    """flip 0.1.0 noted neither this nor what is trained. Its starting model may still tell."""
+    model = Path(run.config.model or "")
+    if run.summary.inherited or run.summary.train or not model.is_absolute():
+        return run.summary.inherited
+    return read_history(model)
 
 
 def _client_facts(run: Run, client: ClientSummary) -> ClientFacts:
     """The plan is put together from the run's settings, so that verifying holds them against each release's own."""
-    plan = budget = None
-    if client.epsilon is not None:
-        budget = run.config.budget(client.client).epsilon
-        plan = PrivacyPlan(
-            examples=client.examples,
-            batch_size=Terms.from_config(run.config, client.client).schedule(client.size).batch_size,
-            steps=client.planned_steps,
-            mechanism=run.config.mechanism(),
-            clip_norm=run.config.clip_norm,
-            noise_multiplier=client.noise_multiplier,
-            centre_noise_multiplier=client.centre_noise_multiplier,
-            score_noise_multiplier=client.score_noise_multiplier,
-        )
-    return ClientFacts(**client.model_dump(include=set(ClientFacts.model_fields)), budget=budget, plan=plan)
+    facts, terms = (
+        client.model_dump(include=set(ClientFacts.model_fields)),
+        Terms.from_config(run.config, client.client),
+    )
+    if terms.budget is None:
+        return ClientFacts(**facts, budget=None, plan=None)
+    noise: ClientSummary | PrivacyPlan = client
+    if terms.sharing and isinstance(calibrated := terms.plan(client.size), PrivacyPlan):
+        facts["added_noise"], noise = (client.noise_multiplier, client.centre_noise_multiplier), calibrated
+    plan = PrivacyPlan(
+        examples=client.examples,
+        batch_size=terms.schedule(client.size).batch_size,
+        steps=client.planned_steps,
+        mechanism=run.config.mechanism(),
+        clip_norm=run.config.clip_norm,
+        noise_multiplier=noise.noise_multiplier,
+        centre_noise_multiplier=noise.centre_noise_multiplier,
+        score_noise_multiplier=client.score_noise_multiplier,
+    )
+    return ClientFacts(**facts, budget=terms.budget.epsilon, plan=plan)
 
 
-def risk_of(clients: Iterable[ClientFacts]) -> Risk | None:
-    plans = {replace(each.plan, steps=each.steps) for each in clients if each.plan and each.steps}
+def risk_of(clients: Iterable[ClientFacts], *, alone_under: Sharing | None = None) -> Risk | None:
+    """A client that has released only its centre is counted with its first step."""
+    plans = {replace(each.plan, steps=max(1, each.steps)) for each in clients if each.plan and each.has_released}
     if not plans:
         return None
+    if alone_under:
+        plans = set(map(alone_under.alone, plans))
     rates = np.max([risk.detection_rates(plan, np.array(FALSE_ALARM_RATES)) for plan in plans], axis=0)
     fits = [risk.gaussian_fit(plan) for plan in plans if plan.mechanism.accountant == "pld"]
     fit = max(fits, key=lambda each: each.mu, default=None)

@@ -1,26 +1,25 @@
-"""The privacy report in words: a plain label, then the detail."""
+"""The privacy report in words: a page that anyone can sign, then the detail."""
 
+import json
 from collections.abc import Iterator
 from typing import Literal
 
 from flip import formatting
-from flip.accounting.risk import FALSE_ALARMS, group_guarantee
 from flip.audit import record as audit_record
-from flip.formatting.document import Section, Table, to_html, to_markdown
+from flip.formatting.document import Block, Section, Table, to_html, to_markdown
 from flip.mechanism import Banded
 from flip.report.facts import Report
-from flip.report.glossary import ACCOUNTANTS, ADJACENCIES, CLIPPINGS, NOISES, SAMPLERS, training
-from flip.report.strength import assess
+from flip.report.first_page import exposed_rows, first_page, risk_sentence
+from flip.report.glossary import ACCOUNTANTS, ADJACENCIES, ALGORITHMS, CLIPPINGS, NOISES, SAMPLERS, training
+from flip.report.model_quality import quality_section
+from flip.report.strength import person_epsilon
+from flip.report.verify import with_verdict
+
+__all__ = ["Format", "render", "risk_sentence", "sections"]
 
 Format = Literal["md", "html", "json"]
 
-_NOT_COVERED = [
-    "Each client's number of examples, and the names of the labels, are treated as public.",
-    "The evaluation set and the scores on it are public. Nothing protects the examples in it.",
-    "How the data was collected, cleaned and divided among clients before training.",
-    "Other runs on the same data, including those made to tune settings.",
-    "The text on which the model was pretrained.",
-]
+_ROWS_SHOWN = (2, 5, 10)
 _HAZARDS = Table(
     ("Hazard", "How this run stands"),
     [
@@ -37,137 +36,100 @@ _HAZARDS = Table(
 
 
 def render(report: Report, format: Format) -> str:
+    """In every format, a record that does not verify says so."""
     if format == "json":
-        return report.model_dump_json(indent=2) + "\n"
+        return json.dumps(with_verdict(report).model_dump(mode="json"), indent=2) + "\n"
     return (to_html if format == "html" else to_markdown)(f"Privacy report: {report.name}", sections(report))
 
 
-def risk_sentence(detection: float) -> str:
-    return (
-        f"An attacker who wrongly flags {FALSE_ALARMS:.0%} of the examples that were not trained on can detect at most "
-        f"{formatting.percent_up(detection)} of those that were. Guessing would detect {FALSE_ALARMS:.0%}."
-    )
-
-
-def group_bound(epsilon: float, delta: float, examples: int) -> str:
-    if bound := group_guarantee(epsilon=epsilon, delta=delta, examples=examples):
-        return f"epsilon {formatting.rounded_up(bound[0])} at delta {formatting.small_up(bound[1])}"
-    return "no meaningful guarantee"
-
-
 def sections(report: Report) -> list[Section]:
-    all_runs = _all_runs(report)
+    report = with_verdict(report)
     if report.epsilon is None or report.delta is None:
-        warning = "No privacy. This run had no clipping and no noise, and its model may reveal its training examples."
-        return [Section("In short", [warning, _overview(report, [])]), all_runs, _accuracy(report), _versions(report)]
+        return [*first_page(report), quality_section(report), _all_runs(report), _what_ran(report)]
     return [
-        _label(report, report.epsilon, report.delta),
+        *first_page(report),
+        quality_section(report),
         _setting(report),
-        _unit(report, report.epsilon, report.delta),
+        _unit(report, report.delta),
         _guarantee(report),
-        all_runs,
+        _all_runs(report),
         _risk(report),
         _accounting(report),
-        Section("Not covered", [[*report.warnings, *_NOT_COVERED]]),
+        _not_covered(report),
         audit_record.section(report.audits),
         Section("Hazards", [_HAZARDS]),
-        _accuracy(report),
-        _versions(report),
+        _what_ran(report),
     ]
-
-
-def _overview(report: Report, rows: list[tuple[object, ...]]) -> Table:
-    examples = sum(client.examples for client in report.clients)
-    clients = f"{len(report.clients)} client" + "s" * (len(report.clients) != 1)
-    return Table(
-        ("Question", "Answer"),
-        [
-            *rows,
-            (
-                "What was trained?",
-                f"{report.model}, on {report.task}: {examples:,} examples at {clients}",
-            ),
-            ("Which part, and how?", training(report.recipe)),
-            (
-                "How far did it get?",
-                f"{len(report.rounds)} of {report.planned_rounds} rounds ({report.status})",
-            ),
-        ],
-    )
-
-
-def _label(report: Report, epsilon: float, delta: float) -> Section:
-    strength = assess(report, report.spending).word
-    rows: list[tuple[object, ...]] = [
-        ("What is protected?", "Each training example: one row of text with its label"),
-        ("From whom?", "The server, the other clients, and anyone who is given the model"),
-        (
-            "How strongly?",
-            f"{strength}: {formatting.guarantee(epsilon, delta, report.adjacency)}",
-        ),
-    ]
-    if report.risk:
-        rows.append(("What is the risk?", risk_sentence(dict(report.risk.detection)[FALSE_ALARMS])))
-    rows += audit_record.headline(report.audits)
-    if report.status != "completed":
-        budget = max(client.budget or 0 for client in report.clients)
-        caveat = f"These figures are for the steps so far. If scores decided when to stop, rely on epsilon {budget:g}."
-        rows.append(("Is that final?", caveat))
-    rows += [("What weakens it?", warning) for warning in report.warnings]
-    scale = "Smaller is stronger. By a common rule of thumb, epsilon up to 1 is strong and up to 10 is reasonable."
-    return Section("In short", [_overview(report, rows), scale])
 
 
 def _setting(report: Report) -> Section:
-    where = "This run was a simulation: one machine played all clients, and its operator held all the data."
+    points = [
+        "A gradient is what one example would teach the model. Each client clips every gradient, which cuts it to a "
+        "fixed length, and adds Gaussian noise itself, on every step.",
+        "A client is trusted with its own data. The server is not trusted.",
+        "The guarantee covers all that a client sent, not only the final model.",
+    ]
+    if report.sharing:
+        points.append(
+            "Clients masked their updates so that the server could read only the total (secure aggregation), and each "
+            "added only a share of the noise. Epsilon under collusion holds even if every mask is broken. No outside "
+            "expert has reviewed this protocol."
+        )
     if report.deployed:
-        where = (
+        points.append(
             "This run was a deployment: each site added its noise and enforced its cap on its own machine. "
             "The figures are the sites' receipts, as the server recorded them."
         )
-    return Section(
-        "Setting",
-        [
-            [
-                "Each client clips every example's gradient and adds Gaussian noise itself, on every step.",
-                "A client is trusted with its own data. The server and the other clients are not trusted.",
-                "The guarantee covers every update that a client sent, not only the final model.",
-                where,
-                *(skip.sentence() for skip in report.skipped),
-            ]
-        ],
-    )
+    else:
+        points.append("This run was a simulation: one machine played all clients, and its operator held all the data.")
+    return Section("Setting", [[*points, *(skip.sentence() for skip in report.skipped)]])
 
 
-def _unit(report: Report, epsilon: float, delta: float) -> Section:
-    return Section(
-        "Unit and adjacency",
-        [
-            f"The unit is one example. Under {report.adjacency} adjacency the run hides "
-            f"{ADJACENCIES[str(report.adjacency)]}. A person with several examples is protected less.",
-            Table(
-                ("A person's examples", "All at one client", "Each at a different client"),
-                [
-                    (count, group_bound(epsilon, delta, count), _across_clients(report, delta, count))
-                    for count in (2, 3, 10)
-                ],
-            ),
-        ],
+def _unit(report: Report, delta: float) -> Section:
+    about = (
+        f"The unit is one {report.unit}, and that is what “example” means below. Adjacency says what is hidden. It is "
+        f"{report.adjacency}, so the run hides {ADJACENCIES[str(report.adjacency)]}."
     )
+    if report.unit == "person":
+        about += " Each step, the centre and the scores use at most one row of a person. The number of rows is private."
+    if report.does_not_verify:
+        return Section("Unit and adjacency", [about])
+    if report.unit == "row":
+        counts = sorted({*_ROWS_SHOWN, report.rows_a_person} - {1})
+        rows: list[tuple[object, ...]] = [
+            (count, _at_one_client(report, delta, count), _across_clients(report, delta, count)) for count in counts
+        ]
+        table = Table(("A person's rows", "All at one client", "Each at a different client"), rows)
+    else:
+        rows = [(count, _across_clients(report, delta, count)) for count in _ROWS_SHOWN]
+        table = Table(("Clients that know one person", "That person's guarantee"), rows)
+    return Section("Unit and adjacency", [about, table])
+
+
+def _at_one_client(report: Report, delta: float, rows: int) -> str:
+    epsilon = person_epsilon(report, rows=rows)
+    return "no meaningful guarantee" if epsilon is None else _bound(epsilon, delta)
 
 
 def _across_clients(report: Report, delta: float, count: int) -> str:
     if count > len(report.clients):
         return "there are fewer clients"
-    epsilon = sum(client.epsilon or 0 for client in report.clients[:count])
-    return f"epsilon {formatting.rounded_up(epsilon)} at delta {formatting.small_up(count * delta)}"
+    if report.sharing:  # they meet in one sum under one noise, so adding the clients' epsilons would understate it
+        return _at_one_client(report, delta, count)
+    return _bound(sum(client.epsilon or 0 for client in report.clients[:count]), count * delta)
+
+
+def _bound(epsilon: float, delta: float) -> str:
+    return f"epsilon {formatting.rounded_up(epsilon)} at delta {formatting.small_up(delta)}"
 
 
 def _guarantee(report: Report) -> Section:
+    alone = ["Under collusion"] * bool(report.sharing)
     rows: list[tuple[object, ...]] = [
         (
             each.title,
             formatting.rounded_up(each.epsilon or 0),
+            *(formatting.rounded_up(each.epsilon_alone or 0) for _ in alone),
             each.budget,
             report.delta,
             f"{each.steps} of {each.plan.steps}",
@@ -179,32 +141,38 @@ def _guarantee(report: Report) -> Section:
         "Guarantee",
         [
             "Worst client first, rounded up. Clients hold different examples, so the run's epsilon is the worst one's.",
-            Table(("Client", "Epsilon spent", "Epsilon allowed", "Delta", "Steps"), rows),
+            Table(("Client", "Epsilon spent", *alone, "Epsilon allowed", "Delta", "Steps"), rows),
         ],
     )
 
 
 def _all_runs(report: Report) -> Section:
     scope = (
-        "on this deployment. A site's own total, which flip budget shows there, is the one to rely on."
+        "on this deployment. A site's own total, in its ledger, is the one to rely on."
         if report.deployed
-        else "on this machine with the same task or a file path in common. "
-        "A copied, moved or renamed data file is not recognised."
+        else "on this machine that have the task or a file in common. A copied or moved file is recognised, unless its "
+        "texts have changed too or the run was made by flip 0.1.0."
     )
     spent = report.spending.sentences() or "No run has spent anything yet."
     return Section("All runs on this data", [spent, f"These are plain sums over this user's runs {scope}"])
 
 
 def _risk(report: Report) -> Section:
-    risk = report.risk
-    if risk is None:
+    if (risk := report.risk) is None:
         return Section("Risk", ["No client has released anything yet."])
+    columns = {f"Most {report.unit}s that can be detected": risk} | (
+        {"Under collusion": report.risk_alone} if report.risk_alone else {}
+    )
     rows: list[tuple[object, ...]] = [
-        (f"{100 * alarms:g}%", formatting.percent_up(rate)) for alarms, rate in risk.detection
+        (
+            f"{100 * alarms:g}%",
+            *(formatting.percent_up(dict(each.detection).get(alarms, 1)) for each in columns.values()),
+        )
+        for alarms, _ in risk.detection
     ]
     points = [
-        "These bounds hold for any attacker, even one who knows every other example. They come from the mechanism's "
-        "whole privacy profile, as a single epsilon and delta would give looser ones.",
+        f"These bounds hold for any attacker, even one who knows every other {report.unit}. They come from the "
+        "mechanism's whole privacy profile, as a single epsilon and delta would give looser ones.",
         f"The membership advantage, detections less false alarms, is at most {formatting.percent_up(risk.advantage)}.",
     ]
     if risk.gaussian_mu is not None and risk.gaussian_fit_error is not None:
@@ -213,31 +181,27 @@ def _risk(report: Report) -> Section:
             "a million to a half. That curve overstates detection by up to "
             f"{formatting.percent_up(risk.gaussian_fit_error)}."
         )
-    return Section("Risk", [Table(("False alarms", "Most that can be detected"), rows), points])
+    return Section("Risk", [Table(("False alarms", *columns), rows), points])
 
 
 def _accounting(report: Report) -> Section:
+    assumed = "sizes are public" if report.sampler == "epochs" else "batches stay secret, and sizes are public"
+    points = [
+        f"Algorithm: {ALGORITHMS[report.algorithm]}",
+        *_mechanism(report),
+        f"Clipping: {report.recipe.clipping}. {CLIPPINGS[report.recipe.clipping]}",
+        f"Sampler: {report.sampler}. {SAMPLERS[str(report.sampler)]}",
+        f"Accountant: {ACCOUNTANTS[str(report.accountant)]}",
+        f"Assumed: {assumed}. No credit is taken for the choice of clients.",
+    ]
     rows: list[tuple[object, ...]] = [
         (each.title, plan.examples, plan.batch_size, each.steps, plan.noise_multiplier, plan.clip_norm)
         for each in report.clients
         if (plan := each.plan)
     ]
-    assumed = "sizes are public" if report.sampler == "epochs" else "batches stay secret, and sizes are public"
-    return Section(
-        "Accounting",
-        [
-            [
-                *_mechanism(report),
-                f"Clipping: {report.recipe.clipping}. {CLIPPINGS[report.recipe.clipping]}",
-                f"Sampler: {report.sampler}. {SAMPLERS[str(report.sampler)]}",
-                f"Accountant: {ACCOUNTANTS[str(report.accountant)]}",
-                f"Assumed: {assumed}. No credit is taken for the choice of clients.",
-            ],
-            Table(("Client", "Examples", "Batch size", "Steps", "Noise multiplier", "Clip norm"), rows),
-            "With delta, these numbers fix each epsilon. To recompute them, give flip report the run folder or this "
-            "report's JSON, with the option --verify.",
-        ],
-    )
+    steps = Table(("Client", "Examples", "Batch size", "Steps", "Noise multiplier", "Clip norm"), rows)
+    again = "With delta, these numbers fix each epsilon. flip recomputes them from this report's JSON, or from the run."
+    return Section("Accounting", [points, steps, *_centre_and_scores(report), *_shares(report), again])
 
 
 def _mechanism(report: Report) -> Iterator[str]:
@@ -257,23 +221,72 @@ def _mechanism(report: Report) -> Iterator[str]:
         yield "The forward learner's estimates are clipped like gradients. No credit is taken for their randomness."
 
 
-def _accuracy(report: Report) -> Section:
-    if not report.rounds:
-        return Section("Accuracy", ["No round has finished yet."])
-    last = report.rounds[-1]
-    blocks: list[str | list[str] | Table] = [
-        Table(("Metric", "On the evaluation set"), [(name, f"{value:.4f}") for name, value in last.metrics.items()])
+def _centre_and_scores(report: Report) -> list[Block]:
+    points = []
+    if report.private_centre:
+        points.append(
+            "The centre is a sum of what the head reads, with a count of each class. Each client released it once, "
+            "clipped and with noise, and it is charged together with the steps."
+        )
+    if report.scored_at_clients:
+        points.append(
+            "The scores are counts on held-out examples, with noise. A secret coin puts each example in training or "
+            "among those, so the sizes here are only planned ones, and epsilon is the larger of the two sides'."
+        )
+    rows: list[tuple[object, ...]] = [
+        (
+            each.title,
+            plan.centre_noise_multiplier if each.centred else "not released",
+            each.held_out,
+            plan.score_noise_multiplier or "not released",
+            f"{each.score_share:.0%}",
+        )
+        for each in report.clients
+        if (plan := each.plan)
     ]
-    if last.class_accuracy:
-        blocks += [
-            "Privacy often costs rare classes more than common ones. As a check for that bias:",
-            Table(("Class", "Accuracy"), [(name, f"{value:.1%}") for name, value in last.class_accuracy.items()]),
-        ]
-    return Section("Accuracy", blocks)
+    headings = ("Client", "Centre's noise multiplier", "Held out", "Scores' noise multiplier", "Scores' budget spent")
+    return ["Epsilon also pays for these releases:", points, Table(headings, rows)] if points else []
 
 
-def _versions(report: Report) -> Section:
+def _shares(report: Report) -> list[Block]:
+    if not (sharing := report.sharing):
+        return []
+    rows: list[tuple[object, ...]] = [
+        (each.title, *(f"{noise:.4g}" if noise else "none" for noise in each.added_noise or (0, 0)))
+        for each in report.clients
+    ]
+    about = (
+        "The steps' and the centre's multipliers above are the least that the honest clients added together. Epsilon "
+        f"under collusion divides them by the square root of {sharing.sites - sharing.colluders}. Scores are not "
+        "masked, and have their whole noise. Each client's own latest multipliers:"
+    )
+    return [about, Table(("Client", "On a step", "On the centre"), rows)]
+
+
+def _not_covered(report: Report) -> Section:
+    points = [
+        *exposed_rows(report),
+        f"Each client's number of {report.unit}s, and the names of the labels, are treated as public.",
+        *["The evaluation set and the scores on it are public. Nothing protects the examples in it."]
+        * (not report.scored_at_clients),
+        "How the data was collected, cleaned, read and divided among clients before training.",
+        "Runs on the same data that are not listed above, including those made elsewhere to tune settings.",
+        "The text on which the model was pretrained.",
+    ]
+    return Section("Not covered", [points])
+
+
+def _what_ran(report: Report) -> Section:
     environment = dict(report.environment)
-    versions = environment.pop("versions", None)
-    facts = {"run": report.run_id, **environment, **(versions if isinstance(versions, dict) else {})}
-    return Section("Versions", [Table(("Part", "Version"), [(name, value) for name, value in facts.items() if value])])
+    versions, planned_backend = environment.pop("versions", None), environment.pop("backend", None)
+    # flip 0.1.0 did not note whether a client had fallen back from bf16.
+    precision = report.precision or ("fp32" if report.recipe.precision == "fp32" else "bf16 or fp32")
+    facts = {"Back end": report.backend or planned_backend, "Precision": precision}
+    if len({(each.backend, each.precision) for each in report.clients if each.backend}) > 1:
+        facts |= {
+            f"Client {each.title}": f"{each.backend}, {each.precision}" for each in report.clients if each.backend
+        }
+    facts |= {"Run": report.run_id, **environment, **(versions if isinstance(versions, dict) else {})}
+    table = Table(("Part", "As it ran"), [(name, value) for name, value in facts.items() if value])
+    algorithm = [ALGORITHMS[report.algorithm]] * (report.epsilon is None)
+    return Section("What ran", [*algorithm, training(report.recipe), table])

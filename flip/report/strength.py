@@ -116,6 +116,9 @@ def _plans(run: Summary | Report, mechanism: Mechanism | None) -> Iterator[tuple
         mechanism = mechanism or choose_mechanism(
             accountant=run.accountant, sampler=run.sampler, adjacency=run.adjacency
         )
+        # Under shared noise a summary gives one client's share, and the sum has that of all the honest ones.
+        # Once clients may have dropped out, only two of those are certain.
+        shares = math.sqrt((2 if run.skipped else len(run.clients) - run.colluders) if run.colluders else 1)
         for client in run.clients:
             plan = PrivacyPlan(
                 examples=client.examples,
@@ -123,8 +126,8 @@ def _plans(run: Summary | Report, mechanism: Mechanism | None) -> Iterator[tuple
                 steps=client.planned_steps,
                 mechanism=mechanism,
                 clip_norm=1,  # no epsilon depends on it
-                noise_multiplier=client.noise_multiplier,
-                centre_noise_multiplier=client.centre_noise_multiplier,
+                noise_multiplier=shares * client.noise_multiplier,
+                centre_noise_multiplier=shares * (client.centre_noise_multiplier or 0) or None,
                 score_noise_multiplier=client.score_noise_multiplier,
             )
             yield plan, client.steps

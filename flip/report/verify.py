@@ -5,45 +5,79 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from flip.accounting.calibration import centre_noise_for, score_noise_for
 from flip.accounting.guarantee import epsilon_released
 from flip.audit.record import Audit, judge
-from flip.mechanism import PrivacyPlan
+from flip.errors import InputError
+from flip.mechanism import Budget, PrivacyPlan
 from flip.protocol.hold_out import score_shares
+from flip.protocol.sharing import Sharing
 from flip.protocol.training_request import Correlation, Receipt
 from flip.report.facts import ClientFacts, Report, Risk, risk_of
 
-# Allows for another machine's arithmetic.
-RELATIVE_TOLERANCE = 1e-5
+# Allows for another machine's arithmetic. A calibration has four digits, so that can move it further.
+RELATIVE_TOLERANCE, _CALIBRATION_TOLERANCE = 1e-5, 2e-3
 _TERMS = ("accountant", "sampler", "adjacency", "noise", "bands")
 
 
 def mismatches(report: Report) -> list[str]:
-    if report.epsilon is None or report.delta is None:
-        return ["the run had no privacy, so there is no epsilon to verify"]
-    found = list(_check_run(report, report.epsilon, report.delta))
-    for client in report.clients:
-        found += [f"client {client.client}: {problem}" for problem in _check_client(client, report, report.delta)]
-    if not found and not _same_risk(report.risk, risk_of(report.clients)):
-        found.append("the risk figures do not follow from the plans")
-    if not found and not _correlation_follows(report, report.delta):
-        found.append("the expected error of the correlated noise does not follow from the plans")
+    """Empty only for a private run whose whole record verifies."""
+    no_privacy = ["the run had no privacy, so there is no epsilon to verify"] * (report.epsilon is None)
+    return [*no_privacy, *_contradictions(report)]
+
+
+def with_verdict(report: Report) -> Report:
+    """The report as it may be shown or saved: it says where its own record is at odds with itself."""
+    return report.model_copy(update={"does_not_verify": tuple(_contradictions(report))})
+
+
+def _contradictions(report: Report) -> list[str]:
+    try:
+        found = [] if report.epsilon is None else _check_privacy(report, report.epsilon)
+    except InputError as error:
+        found = [f"its figures cannot be recomputed: {error}"]
+    if report.model_sha256 and report.found_model_sha256 not in (None, report.model_sha256):
+        found.append("the model's files are not those that the run exported, as their hash differs")
     if not all(map(_verdict_follows, report.audits)):
         found.append("an audit's verdict does not follow from its figures")
     return found
 
 
+def _check_privacy(report: Report, epsilon: float) -> list[str]:
+    if (delta := report.delta) is None:
+        return ["it states an epsilon and no delta"]
+    found = list(_check_run(report, epsilon, delta))
+    for client in report.clients:
+        found += [f"client {client.client}: {problem}" for problem in _check_client(client, report, delta)]
+    if found:
+        return found
+    alone = report.sharing and risk_of(report.clients, alone_under=report.sharing)
+    if not (_same_risk(report.risk, risk_of(report.clients)) and _same_risk(report.risk_alone, alone)):
+        return ["the risk figures do not follow from the plans"]
+    if not _correlation_follows(report, delta):
+        return ["the expected error of the correlated noise does not follow from the plans"]
+    return list(_check_shares(report, report.sharing)) if report.sharing else []
+
+
 def _check_run(report: Report, epsilon: float, delta: float) -> Iterator[str]:
     spent = [client.epsilon or 0 for client in report.clients]
-    if spent != sorted(spent, reverse=True) or [epsilon] != spent[:1]:
+    if spent != sorted(spent, reverse=True) or epsilon != spent[0]:
         yield f"the run's epsilon, {epsilon}, is not that of its worst client, or the worst is not first"
+    if report.epsilon_alone != (report.sharing and max(client.epsilon_alone or 0 for client in report.clients)):
+        yield "the run's epsilon under collusion is not that of its worst client"
     listed = {client.client for client in report.clients}
     if any(receipt.client not in listed for record in report.rounds for receipt in record.releases):
         yield "a client that released an update is not listed"
     expected = report.planned_rounds if report.status == "completed" else len(report.rounds)
     if [record.round for record in report.rounds] != list(range(1, expected + 1)):
         yield "rounds are missing from the record"
-    totals = [total for total in report.spending.totals if total.adjacency == report.adjacency]
-    if epsilon and not any(total.epsilon >= epsilon and total.delta >= delta for total in totals):
+    for record in (each for each in report.rounds if each.metrics):
+        is_noised = bool(record.quality and record.quality.noisy and record.quality.clients)
+        if is_noised != report.scored_at_clients:
+            yield f"the scores of round {record.round} do not come from where the settings say"
+            break
+    totals = [each for each in report.spending.totals if (each.adjacency, each.unit) == (report.adjacency, report.unit)]
+    if epsilon and not any(each.planned_epsilon >= epsilon <= each.epsilon and each.delta >= delta for each in totals):
         yield "the total over all runs is below this run's own spending"
 
 
@@ -52,23 +86,48 @@ def _check_client(client: ClientFacts, report: Report, delta: float) -> Iterator
     if plan is None or client.budget is None:
         yield "it has no privacy plan"
         return
-    if client.examples != plan.examples or any(
-        getattr(report, name) != getattr(plan.mechanism, name) for name in _TERMS
-    ):
+    terms_differ = any(getattr(report, name) != getattr(plan.mechanism, name) for name in _TERMS)
+    if client.examples != plan.examples or terms_differ:
         yield f"its plan has another size, {', '.join(_TERMS[:-1])} or {_TERMS[-1]} than the report states"
-    has_scores = plan.score_noise_multiplier is not None
-    scored = [each.round for each in report.rounds if each.quality and client.client in each.quality.clients]
-    if sum(score_shares(report.planned_rounds).get(round, math.inf) for round in scored) > client.score_share + 1e-9:
-        yield "it released scores that its epsilon does not count"
+    if report.algorithm == "fedsgd" and plan.steps != report.planned_rounds:
+        yield "its plan does not have the one step a round of FedSGD"
+    if problem := _check_centre_and_scores(client, plan, report, Budget(epsilon=client.budget, delta=delta)):
+        yield problem
         return
-    if (client.score_share and not has_scores) or (client.centred and plan.centre_noise_multiplier is None):
-        yield "it released scores or a centre for which its plan has no noise"
-        return
-    if epsilon_released(plan, steps=plan.steps, centred=False, score_share=has_scores, delta=delta) > client.budget * (
-        1 + RELATIVE_TOLERANCE
-    ):
+    whole = epsilon_released(plan, steps=plan.steps, centred=False, score_share=report.scored_at_clients, delta=delta)
+    if whole > client.budget * (1 + RELATIVE_TOLERANCE):
         yield f"its plan exceeds its budget of epsilon {client.budget}"
     yield from _check_releases(client, plan, report, delta)
+
+
+def _check_centre_and_scores(client: ClientFacts, plan: PrivacyPlan, report: Report, budget: Budget) -> str | None:
+    """Epsilon is the larger of two sides' and so may hide an edit. Their noise is therefore calibrated again."""
+    centre = centre_noise_for(budget, plan.mechanism) if report.private_centre else 0
+    scores = score_noise_for(budget, plan) if report.scored_at_clients else 0
+    if not math.isclose(plan.centre_noise_multiplier or 0, centre, rel_tol=_CALIBRATION_TOLERANCE):
+        return "the noise on its centre is not what the settings and its budget give"
+    if not math.isclose(plan.score_noise_multiplier or 0, scores, rel_tol=_CALIBRATION_TOLERANCE):
+        return "the noise on its scores is not what the settings and its budget give"
+    if (client.centred and not centre) or ((client.score_share or client.held_out) and not scores):
+        return "it released scores or a centre for which its plan has no noise"
+
+    # A simulated client is asked for everything. A site may have been away.
+    is_always_asked, receipts = not report.deployed, _receipts(client, report)
+    owes_centre = (is_always_asked and centre and client.steps) or any(receipt.centred for receipt in receipts)
+    if owes_centre and not client.centred:
+        return "it released a centre that its record does not count"
+    shares = score_shares(report.planned_rounds) if scores else {}
+    scored = [
+        each.round
+        for each in report.rounds
+        if (is_always_asked and each.round in shares) or (each.quality and client.client in each.quality.clients)
+    ]
+    owed = max([sum(shares.get(round, math.inf) for round in scored), *(each.score_share for each in receipts)])
+    return "it released scores that its epsilon does not count" if owed > client.score_share + 1e-9 else None
+
+
+def _receipts(client: ClientFacts, report: Report) -> list[Receipt]:
+    return [each for record in report.rounds for each in record.releases if each.client == client.client]
 
 
 def _check_releases(client: ClientFacts, plan: PrivacyPlan, report: Report, delta: float) -> Iterator[str]:
@@ -77,29 +136,58 @@ def _check_releases(client: ClientFacts, plan: PrivacyPlan, report: Report, delt
     skipped = {skip.round for skip in report.skipped if skip.round}
 
     def is_possible(claimed: int, unrecorded_rounds: int) -> bool:
-        return claimed in range(
-            recorded * a_round, min(plan.steps, (recorded + unrecorded_rounds) * a_round) + 1, a_round
-        )
+        most = min(plan.steps, (recorded + unrecorded_rounds) * a_round)
+        return claimed in range(recorded * a_round, most + 1, a_round)
 
-    for receipt in (each for record in report.rounds for each in record.releases if each.client == client.client):
+    for receipt in _receipts(client, report):
         recorded += 1
         follows = receipt.steps > steps and is_possible(receipt.steps, sum(round < receipt.round for round in skipped))
-        if (receipt.plan, receipt.delta) != (plan, delta) or not follows:
+        if (receipt.plan, receipt.delta, receipt.sharing) != (plan, delta, report.sharing) or not follows:
             yield f"its plan, delta or step count in round {receipt.round} is not the run's"
             return
+        if bool(receipt.share) != bool(report.sharing):
+            yield f"its release in round {receipt.round} and the settings disagree on whether the noise was shared"
+            return
+        if (receipt.centred and not report.private_centre) or (receipt.score_share and not report.scored_at_clients):
+            yield f"in round {receipt.round} it counts a centre or scores that the settings do not have"
+            return
         steps = receipt.steps
-        yield from _compare(receipt, plan, delta)
-    if client.steps >= steps and is_possible(client.steps, len(skipped) + (report.status != "completed")):
-        yield from _compare(client, plan, delta)
-    else:
+        if problem := _compare(receipt, plan, delta, report.sharing):
+            yield problem
+            return
+    if not (client.steps >= steps and is_possible(client.steps, len(skipped) + (report.status != "completed"))):
         yield f"it claims {client.steps} steps, and its releases add up to {steps} of {plan.steps}"
+    elif problem := _compare(client, plan, delta, report.sharing):
+        yield problem
 
 
-def _compare(claim: Receipt | ClientFacts, plan: PrivacyPlan, delta: float) -> Iterator[str]:
-    claimed, steps = claim.epsilon, claim.steps
-    recomputed = epsilon_released(plan, steps=steps, centred=claim.centred, score_share=claim.score_share, delta=delta)
-    if claimed is None or not math.isclose(claimed, recomputed, rel_tol=RELATIVE_TOLERANCE):
-        yield f"after {steps} steps the record says epsilon {claimed}, and its plan gives {recomputed}"
+def _compare(claim: Receipt | ClientFacts, plan: PrivacyPlan, delta: float, sharing: Sharing | None) -> str | None:
+    def released(plan: PrivacyPlan) -> float:
+        return epsilon_released(
+            plan, steps=claim.steps, centred=claim.centred, score_share=claim.score_share, delta=delta
+        )
+
+    epsilons = [("epsilon", claim.epsilon, released(plan))]
+    if sharing:
+        epsilons += [("epsilon under collusion", claim.epsilon_alone, max(map(released, (plan, sharing.alone(plan)))))]
+    for name, claimed, recomputed in epsilons:
+        if claimed is None or not math.isclose(claimed, recomputed, rel_tol=RELATIVE_TOLERANCE):
+            return f"after {claim.steps} steps the record says {name} {claimed}, and its plan gives {recomputed}"
+    return None
+
+
+def _check_shares(report: Report, sharing: Sharing) -> Iterator[str]:
+    """Both epsilons hold only if every client added the share that its round's roster calls for."""
+    aborted = {skip.round for skip in report.skipped if skip.aborted}
+    for record in (each for each in report.rounds if each.round not in aborted):
+        due = sharing.share([each.plan for each in record.releases if isinstance(each.plan, PrivacyPlan)])
+        if any(not each.share or each.share.model_copy(update={"manifest": ""}) != due for each in record.releases):
+            yield f"in round {record.round} a client's share of the noise is not what its roster calls for"
+            return
+    for client in report.clients:
+        shares = [each.share for each in _receipts(client, report) if each.steps == client.steps and each.share]
+        if any(client.added_noise != (each.noise_multiplier, each.centre_noise_multiplier) for each in shares):
+            yield f"client {client.client}: its share of the noise is not that of its latest release"
 
 
 def _same_risk(stated: Risk | None, recomputed: Risk | None) -> bool:
@@ -117,7 +205,7 @@ def _correlation_follows(report: Report, delta: float) -> bool:
     again = Correlation.of(largest.plan, epsilon=largest.budget, delta=delta)
     if again is None or (again.noise, again.bands) != (stated.noise, stated.bands):
         return False
-    return math.isclose(again.relative_error, stated.relative_error, rel_tol=2e-3)  # two four-digit calibrations
+    return math.isclose(again.relative_error, stated.relative_error, rel_tol=_CALIBRATION_TOLERANCE)
 
 
 def _verdict_follows(audit: Audit) -> bool:

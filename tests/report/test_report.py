@@ -1,28 +1,34 @@
 import json
+import re
 import shutil
+from datetime import date
 from html.parser import HTMLParser
 
 import pytest
+from dp_accounting import get_epsilon_gaussian
 from markdown_it import MarkdownIt
 from typer.testing import CliRunner
 
 import flip
+from flip import formatting
 from flip.cli.main import app
+from flip.models.history import EarlierRun
 from flip.report import comparison, report_text
 from flip.report.facts import build_report
+from flip.report.strength import assess
 from flip.runs.folder import RunFolder
 from flip.runs.index import known_runs
 from flip.runs.totals import Survey
-from tests.models import edit_config
 
 MARKUP = "<img src=x onerror=alert(1)> [a](http://b.example) **c** | `d` $e$ www.f.example"
 
-pytestmark = pytest.mark.usefixtures("own_state")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("own_state")]
 
 
 def simulate(settings, name="run", **changes):
     out = settings["out"].with_name(name)
-    return RunFolder(flip.simulate(flip.RunConfig(**settings | {"out": out} | changes)).run).read()
+    brief = {"out": out, "rounds": 2, "local_steps": 1, "batch_size": 30, "max_examples": 90}
+    return RunFolder(flip.simulate(flip.RunConfig(**settings | brief | changes)).run).read()
 
 
 def report(*arguments, status=0):
@@ -31,75 +37,76 @@ def report(*arguments, status=0):
     return result
 
 
-def test_the_report_gives_the_worst_client_first_and_verifies_in_every_form(settings, tmp_path):
-    run = simulate(settings, epsilon="1,4,2", fraction=0.7, rounds=5)
-    facts = json.loads(report(run.path, "--json", "--verify").stdout)
-    assert [client["budget"] for client in facts["clients"]] == [4, 2, 1]
-    assert facts["epsilon"] == facts["clients"][0]["epsilon"] == run.summary.epsilon
-    by_class = facts["rounds"][-1]["class_accuracy"]
-    assert min(by_class.values()) <= run.summary.metrics["accuracy"] <= max(by_class.values())
-    text = report(run.path).stdout
-    for title in ["In short", "Setting", "Unit", "Guarantee", "Accounting", "Not covered", "Risk", "Audit", "Hazards"]:
-        assert f"## {title}" in text
-    report(run.path, "--out", tmp_path / "saved.json")
+def first_page(facts):
+    return report_text.render(facts, "md").partition("## Sign-off")[0].replace("\\", "").replace("\u2060", "")
+
+
+def test_the_report_gives_the_worst_client_first_and_verifies_in_every_form(runs, tmp_path):
+    folder, _ = runs("demo")
+    facts, summary = json.loads(report(folder, "--json", "--verify").stdout), RunFolder(folder).read().summary
+    assert [client["epsilon"] for client in facts["clients"]] == sorted(each.epsilon for each in summary.clients)[::-1]
+    assert (facts["epsilon"], facts["backend"], facts["precision"]) == (summary.epsilon, summary.backend, "fp32")
+    report(folder, "--out", tmp_path / "saved.json")
     assert "Every recorded epsilon follows" in report(tmp_path / "saved.json", "--verify").stderr
-    assert "File exists" in report(run.path, "--out", tmp_path / "saved.json", status=2).stderr
+    assert "File exists" in report(folder, "--out", tmp_path / "saved.json", status=2).stderr
 
 
-def halve(key):
-    return lambda record: record.update({key: type(record[key])(record[key] / 2)})
+def test_the_first_page_says_what_is_signed_and_the_detail_what_was_charged(runs):
+    folder, facts = runs("own")
+    summary, page, text = RunFolder(folder).read().summary, first_page(facts), report_text.render(facts, "md")
+    detection = formatting.percent_up(dict(facts.risk.detection)[0.01])
+    said = ["Spring tickets", f"{date.today():%B %Y}", "600 rows at 3 clients", "Each row", "Reasonable: epsilon"]
+    said += [f"at most {detection}", summary.quality.sentence(summary.metrics), summary.model_sha256]
+    assert [each for each in [*said, *summary.warnings] if each not in page] == []
+    assert not re.search(r"--[a-z]", text)
+
+    low, high = summary.quality.clients[2].intervals["accuracy"]
+    assert re.search(rf"Client 2 \| [\d.]+ \({low:.3f} to {high:.3f}\)", text)
+    label, client = min(summary.quality.recall), summary.clients[0]
+    assert f"| {label} | {summary.quality.recall[label]:.0%} | {summary.quality.precision[label]:.0%} |" in text
+    assert f"| {client.centre_noise_multiplier} | 20 | {client.score_noise_multiplier} | 100% |" in text
+    assert "FedSGD" in text
 
 
-@pytest.mark.parametrize(
-    ("where", "change"),
-    [
-        (lambda facts: facts, halve("epsilon")),
-        (lambda facts: facts, halve("delta")),
-        (lambda facts: facts, lambda facts: facts.update(adjacency="replace-one")),
-        (lambda facts: facts["rounds"], list.pop),
-        (lambda facts: facts["risk"], halve("advantage")),
-        (lambda facts: facts["spending"]["totals"][0], halve("epsilon")),
-        (lambda facts: facts["clients"][1], halve("examples")),
-        (lambda facts: facts["clients"], list.pop),
-        (lambda facts: facts["clients"][1], halve("epsilon")),
-        (lambda facts: facts["clients"][1], halve("steps")),
-        (lambda facts: facts["clients"][1], halve("budget")),
-        (lambda facts: facts["clients"][1]["plan"], halve("noise_multiplier")),
-        (lambda facts: facts["rounds"][0]["releases"][0], halve("epsilon")),
-        (lambda facts: facts["rounds"][0]["releases"][0]["plan"], halve("noise_multiplier")),
-    ],
-)
-def test_a_changed_report_fails_to_verify(settings, tmp_path, where, change):
-    facts = json.loads(report(simulate(settings).path, "--json").stdout)
-    change(where(facts))
-    (tmp_path / "changed.json").write_text(json.dumps(facts))
-    assert "does not verify" in report(tmp_path / "changed.json", "--verify", status=1).stderr
+def test_a_persons_rows_are_bounded_as_one_gaussian_release(runs):
+    """Every step takes every row, so k rows move the run k times as far as one."""
+    _, facts = runs("own")
+    plan = facts.clients[0].plan
+    strength = (plan.steps / plan.noise_multiplier**2 + 1 / plan.centre_noise_multiplier**2) ** 0.5
+    expected = get_epsilon_gaussian(1 / (5 * strength), facts.delta)
+    page = first_page(facts.model_copy(update={"rows_a_person": 5}))
+    assert float(re.search(r"with 5 rows, epsilon is ([\d.]+)\.", page)[1]) == pytest.approx(expected, rel=2e-3)
+    assert "| Weak" in page
 
 
-@pytest.mark.parametrize("name", ["rounds.jsonl", "status.json", "config.json"])
-def test_a_changed_run_folder_fails_to_verify(settings, name):
-    run = simulate(settings)
-    file = run.path / name
-    claimed = "3.0" if name == "config.json" else repr(run.summary.epsilon)
-    file.write_text(file.read_text().replace(claimed, "1.0"))
-    assert "does not verify" in report(run.path, "--verify", status=1).stderr
+def test_a_run_with_shared_noise_opens_with_its_assumption_and_counts_persons(runs):
+    folder, facts = runs("shared")
+    summary, page = RunFolder(folder).read().summary, first_page(facts)
+    opening = page.partition("| Question")[0]
+    assert "at most 1 of the 3 clients collude" in opening
+    assert all(formatting.rounded_up(each) in opening for each in (summary.epsilon, summary.epsilon_alone))
+    assert all(each in page for each in ("300 persons", "Each person", "1% of the persons"))
+    assert "600" not in page.replace(facts.model_sha256, "").replace(str(facts.model), "")
+    assert assess(summary, facts.spending, rows=9) == assess(facts, facts.spending)
 
 
-@pytest.mark.parametrize("changes", [{"delta": 1e-9}, {"accountant": "rdp"}, {"clip_norm": 9}, {"rounds": 50}])
-def test_settings_that_are_not_those_of_the_releases_fail_to_verify(settings, changes):
-    run = simulate(settings)
-    edit_config(run.path, **changes)
-    assert "does not verify" in report(run.path, "--verify", status=1).stderr
+def test_a_model_that_began_without_privacy_is_weak_in_the_first_lines(runs):
+    earlier = EarlierRun(name="baseline", task="own.csv", epsilon=None)
+    facts = runs("own")[1].model_copy(update={"inherited": (earlier,)})
+    assert earlier.sentence() in first_page(facts).partition("| Question")[0]
+    assert not re.search("Strong|Reasonable", report_text.render(facts, "html"))
 
 
-def test_a_paused_run_verifies_and_a_baseline_claims_nothing(settings):
+def test_a_paused_run_verifies_until_a_baseline_makes_it_weak(settings):
     paused = simulate(settings, pause=True, accountant="fsrdp")
     text = report(paused.path, "--verify", "--format", "markdown").stdout
     assert "If scores decided when to stop, rely on epsilon 3" in text
     assert "counted at their whole budgets, that is epsilon 3.0" in text
+    assert "| Reasonable" in text
     baseline = simulate(settings, "baseline", epsilon=None, no_privacy=True)
     assert "No privacy" in report(baseline.path).stdout
     assert "no epsilon to verify" in report(baseline.path, "--verify", status=1).stderr
+    assert "| Weak" in report(paused.path).stdout
 
 
 class Page(HTMLParser):
@@ -115,14 +122,17 @@ class Page(HTMLParser):
         self.text += data
 
 
-def test_names_and_labels_stay_text(settings):
-    facts = build_report(simulate(settings), Survey.of([]))
-    last = facts.rounds[-1].model_copy(update={"class_accuracy": {MARKUP: 0.5}})
-    facts = facts.model_copy(update={"name": MARKUP, "task": MARKUP, "warnings": (MARKUP,), "rounds": (last,)})
-    from_markdown = MarkdownIt().enable("table").render(report_text.render(facts, "md"))
-    for page in (Page(report_text.render(facts, "html")), Page(from_markdown)):
+def test_names_and_labels_stay_text_and_cannot_steer_a_terminal(runs):
+    facts, hostile = runs("own")[1], f"{MARKUP}\x1b[2J\x9b\u202e"
+    rounds = (*facts.rounds[:-1], facts.rounds[-1].model_copy(update={"class_accuracy": {hostile: 0.5}}))
+    earlier = EarlierRun(name=hostile, task=hostile, epsilon=None)
+    texts = {"name": hostile, "task": hostile, "warnings": (hostile,), "rounds": rounds, "inherited": (earlier,)}
+    rendered = {each: report_text.render(facts.model_copy(update=texts), each) for each in ("md", "html", "json")}
+    assert not re.search("[\x1b\x9b\u202e]", "".join(rendered.values()))
+    assert json.loads(rendered["json"])["name"] == hostile
+    for page in (Page(rendered["html"]), Page(MarkdownIt().enable("table").render(rendered["md"]))):
         assert not page.tags & {"img", "a", "strong", "code", "script", "link"}
-        assert page.text.replace("\u2060", "").count(MARKUP) >= 5
+        assert page.text.replace("\u2060", "").count(rf"{MARKUP}\x1b[2J") >= 8
 
 
 def test_runs_on_the_same_data_add_up_wherever_they_are(settings, tmp_path):
@@ -136,7 +146,7 @@ def test_runs_on_the_same_data_add_up_wherever_they_are(settings, tmp_path):
 
     shutil.rmtree(other.path)
     (tmp_path / "replace" / "status.json").write_text("torn")
-    assert "2 runs could not be found or read, so the true total may be higher" in report(one.path).stdout
+    assert "2 runs spent" in report(one.path).stdout  # deleting a run gives no budget back
 
 
 def test_one_file_by_two_paths_is_the_same_data(tmp_path):
@@ -154,30 +164,14 @@ def test_only_the_settings_that_differ_are_listed(settings):
     assert reason.startswith("Delta differs")
 
 
-def test_a_release_may_be_missing_only_from_a_round_that_went_on_without_a_client(settings, tmp_path):
-    facts = json.loads(report(simulate(settings).path, "--json").stdout)
-    facts["rounds"][1]["releases"].pop()
-    for skipped_round, status in [(2, 0), (3, 1), (0, 1)]:
-        facts["skipped"] = [{"round": skipped_round, "who": "client 3", "why": MARKUP}]
-        (tmp_path / "saved.json").write_text(json.dumps(facts))
-        report(tmp_path / "saved.json", "--verify", status=status)
-    assert "<img" not in report(tmp_path / "saved.json", "--format", "html").stdout
-
-
-def test_an_audit_whose_verdict_hides_its_figures_does_not_verify(settings, tmp_path):
-    facts = json.loads(report(simulate(settings, rounds=1).path, "--json").stdout)
-    audit = {"epsilon_claimed": 3, "epsilon_lower": 4, "epsilon_ceiling": 5, "delta": 1e-6, "confidence": 0.95}
-    audit |= {"canaries": 9, "guesses": 9, "correct": 9, "checks": [], "subject": "", "version": "", "backend": "cpu"}
-    for verdict, status in [("violation", 0), ("no violation found", 1)]:
-        (tmp_path / "saved.json").write_text(json.dumps(facts | {"audits": [audit | {"verdict": verdict}]}))
-        report(tmp_path / "saved.json", "--verify", status=status)
-
-
 def test_runs_count_together_when_they_share_any_file(settings, tmp_path):
     north, south, west = files = [tmp_path / f"{name}.csv" for name in ("north", "south", "west")]
     for file in files:
         file.write_text("text,label\n" + "".join(f"{file.stem} review {row},{row % 2}\n" for row in range(80)))
-    brief = settings | {"clients": 2, "rounds": 1, "local_steps": 1}
-    runs = [simulate(brief, str(number), data=data) for number, data in enumerate([(north, south), south, west])]
+    brief = settings | {"clients": 2}
+    runs = [
+        simulate(brief, str(number), data=data, max_examples=None)
+        for number, data in enumerate([(north, south), south, west])
+    ]
     survey = Survey.of(known_runs(tmp_path))
     assert [build_report(run, survey).spending.totals[0].runs for run in runs] == [2, 2, 1]

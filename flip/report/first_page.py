@@ -1,0 +1,160 @@
+"""The report's first page: all that someone who is no specialist needs to know before signing it."""
+
+import re
+from collections.abc import Iterator
+
+from flip import formatting
+from flip.accounting.risk import FALSE_ALARMS
+from flip.audit import record as audit_record
+from flip.data.loading import WHICH_ARE_EXPOSED
+from flip.formatting.document import Alert, Form, Section, Table
+from flip.mechanism import Unit
+from flip.report.facts import Report, Risk
+from flip.report.model_quality import quality_in_short
+from flip.report.strength import REASONABLE_UP_TO, STRONG_UP_TO, Strength, assess, person_epsilon
+
+_PROTECTED: dict[Unit, str] = {
+    "row": "Each row, meaning one text with its label. A person who has several rows is protected less.",
+    "person": "Each person, with all the rows that they have at one client.",
+}
+_EXPOSED = "are held out for evaluation and are not protected"
+# flip 0.1.0 ended two warnings with advice on its options.
+_ADVICE = re.compile(r"(: --labels declares them|\. --eval-data gives public rows instead)$")
+
+
+def first_page(report: Report) -> list[Section]:
+    """`report.does_not_verify` must be up to date."""
+    alerts = [*map(Alert, _alerts(report))]
+    if report.epsilon is None or report.delta is None:
+        rows = [*_what_it_is(report), ("How good is the model?", quality_in_short(report)), _which_model(report)]
+        return [Section("In short", [*alerts, Table(("Question", "Answer"), rows)])]
+    rows_a_person = 1 if report.does_not_verify else report.rows_a_person
+    strength = assess(report, report.spending, rows=rows_a_person)
+    rows = [
+        *_what_it_is(report),
+        ("What is protected?", _PROTECTED[report.unit]),
+        ("From whom?", "The server that combines the updates, the other clients, and anyone who is given the model."),
+        ("How strongly?", _how_strongly(report, strength, report.epsilon, report.delta)),
+        ("What is the risk?", _risk(report, strength)),
+        ("How good is the model?", quality_in_short(report)),
+        *audit_record.headline(report.audits),
+        _which_model(report),
+    ]
+    said = {alert.text for alert in alerts}
+    weaknesses = [each for each in (*strength.reasons, *_weaknesses(report)) if each not in said]
+    checked = "do not agree" if report.does_not_verify else "agree"
+    signing = (
+        f"The privacy figures were worked out again from the run's record, and {checked} with it. That cannot show "
+        "that training followed the record. A signature accepts the protection, the risk and the limits on this page."
+    )
+    return [
+        Section("In short", [*alerts, Table(("Question", "Answer"), rows)]),
+        Section("What weakens the claim", [weaknesses]),
+        Section("Sign-off", [signing, Form(("Name and role", "Date", "Signature"))], ends_page=True),
+    ]
+
+
+def risk_sentence(detection: float, unit: Unit = "row") -> str:
+    return (
+        f"An attacker who wrongly flags {FALSE_ALARMS:.0%} of the {unit}s that were not in the data can detect at most "
+        f"{formatting.percent_up(detection)} of those that were. Guessing would detect {FALSE_ALARMS:.0%}."
+    )
+
+
+def exposed_rows(report: Report) -> list[str]:
+    """Of a run that flip 0.1.0 began: which rows it scored on with no noise."""
+    return [f"{_plainly(warning)} {WHICH_ARE_EXPOSED}." for warning in report.warnings if _EXPOSED in warning]
+
+
+def _alerts(report: Report) -> Iterator[str]:
+    if report.does_not_verify:
+        yield f"This run's record does not verify, so do not rely on this report: {'; '.join(report.does_not_verify)}."
+    if report.epsilon is None:
+        yield "No privacy. This run added no noise, and its model may reveal its training data."
+    if (audit := audit_record.decisive(report.audits)) and audit.verdict == "violation":
+        yield "An audit found that the software leaks more than is claimed here. Do not rely on the guarantee."
+    yield from (earlier.sentence() for earlier in report.inherited)
+    if report.sharing and report.epsilon is not None:
+        yield (
+            f"The clients shared the noise that protects their data. Epsilon, the privacy loss, is "
+            f"{formatting.rounded_up(report.epsilon)} if at most {report.sharing.colluders} of the "
+            f"{report.sharing.sites} clients collude with the server, by telling it their secrets. If more do, it is "
+            f"{formatting.rounded_up(report.epsilon_alone or 0)}."
+        )
+
+
+def _what_it_is(report: Report) -> Iterator[tuple[object, ...]]:
+    day = report.written_on
+    written = f"Reported on {day.day} {day:%B %Y}." if day else "The report has no date."
+    rounds = f"{len(report.rounds):,} of {formatting.counted(report.planned_rounds, 'round')} of training"
+    yield "Which run, and when?", f"{report.name}: {report.status}, after {rounds}. {written}"
+    units = formatting.counted(sum(each.examples + each.held_out for each in report.clients), report.unit)
+    who = "Each client is a site that kept its data" if report.deployed else "A client stands for one holder of data"
+    where = "and sent only updates to the model." if report.deployed else "in this simulation on one machine."
+    clients = formatting.counted(len(report.clients), "client")
+    yield "What was trained?", f"The model {report.model}, on {report.task}: {units} at {clients}. {who} {where}"
+
+
+def _how_strongly(report: Report, strength: Strength, epsilon: float, delta: float) -> str:
+    figures = f"epsilon {formatting.rounded_up(epsilon)} at delta {delta!r}"
+    if report.does_not_verify:
+        verdict = f"Unknown. The record claims {figures}."
+    elif strength.epsilon == epsilon:
+        verdict = f"{strength.word}{', if few enough clients collude' * bool(report.sharing)}: {figures}."
+    else:
+        verdict = f"{strength.word}, given what weakens the claim below. This run alone has {figures}."
+    return (
+        f"{verdict} Epsilon limits how much one {report.unit} can change what anyone sees. Smaller is stronger: as a "
+        f"rule of thumb, up to {STRONG_UP_TO} is strong and up to {REASONABLE_UP_TO} is reasonable. Delta is the "
+        "small chance that the limit fails."
+    )
+
+
+def _risk(report: Report, strength: Strength) -> str:
+    if report.risk is None:
+        return "No client has released anything yet."
+    sentences = [risk_sentence(_detection(report.risk), report.unit)]
+    if report.risk_alone:
+        sentences.append(f"If too many clients collude, it is {formatting.percent_up(_detection(report.risk_alone))}.")
+    if strength.epsilon != report.epsilon:
+        sentences.append("That is for this run alone, and leaves out what weakens the claim.")
+    return " ".join(sentences)
+
+
+def _detection(risk: Risk) -> float:
+    return dict(risk.detection).get(FALSE_ALARMS, 1)
+
+
+def _which_model(report: Report) -> tuple[object, ...]:
+    recorded, found = report.model_sha256, report.found_model_sha256
+    if recorded:
+        answer = f"The one whose files have this fingerprint (SHA-256): {recorded}"
+        answer += "" if found else ". It was not in the run's folder when this was written."
+    elif found:
+        answer = f"The run recorded no fingerprint of its model. That of the files now in its folder (SHA-256): {found}"
+    else:
+        answer = "The run's folder holds no model."
+    return "Which model is meant?", answer
+
+
+def _weaknesses(report: Report) -> Iterator[str]:
+    if report.status != "completed":
+        budget = max(client.budget or 0 for client in report.clients)
+        yield f"These figures are for the steps so far. If scores decided when to stop, rely on epsilon {budget:g}."
+    yield from map(_plainly, report.warnings)
+    if report.unit == "row" and report.rows_a_person == 1 and not report.does_not_verify:
+        pair = person_epsilon(report, rows=2)
+        bound = "no meaningful guarantee" if pair is None else f"epsilon {formatting.rounded_up(pair)}"
+        yield f"This run gives a person with two rows {bound}, and more rows weaken it further."
+    alone = max((each.planned_epsilon_alone or 0 for each in report.spending.totals), default=0)
+    if alone > (report.epsilon_alone or 0):
+        total = formatting.rounded_up(alone)
+        yield f"If too many clients colluded in the runs that shared their noise, all runs come to epsilon {total}."
+    if not report.deployed:
+        yield "Whoever ran the simulation, or can read its data files, has seen the data itself."
+    yield f"The number of {report.unit}s at each client is treated as public."
+
+
+def _plainly(warning: str) -> str:
+    text = _ADVICE.sub("", warning).removesuffix(f". {WHICH_ARE_EXPOSED}")
+    return f"{text[:1].upper()}{text[1:]}."
