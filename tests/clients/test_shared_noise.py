@@ -1,6 +1,9 @@
 """Shared noise in a simulation, seen from outside: in the messages, the model and the run folder."""
 
+import json
 import math
+import subprocess
+from importlib.util import find_spec
 
 import dp_accounting
 import pytest
@@ -20,6 +23,7 @@ from flip.runs.folder import RunFolder
 from flip.runs.totals import Survey
 from flip.server.centre import Anchor
 from flip.server.global_model import GlobalModel
+from tests.processes import FLIP, LOOPBACK_ONLY, require
 
 pytestmark = pytest.mark.slow
 
@@ -167,6 +171,18 @@ def test_the_centre_is_masked_and_has_the_noise_that_is_claimed(own_file, monkey
     assert claimed["noise_std"] == pytest.approx(share * math.sqrt(3))
     assert 1e-7 < stats.chi2(32).cdf(sum((total[:32] / claimed["noise_std"]) ** 2)) < 1 - 1e-7
     assert min(draws[3:]) >= plan.score_noise_multiplier  # scores are not masked, so each client adds all of theirs
+
+
+def test_a_clients_keys_follow_it_from_one_ray_worker_to_another(own_file, tmp_path):
+    if not find_spec("ray"):
+        pytest.skip("needs the extra `ray`")
+    require(LOOPBACK_ONLY)
+    (file := tmp_path / "run.toml").write_text(own_file.replace(engine="ray").to_toml())
+    result = subprocess.run([*LOOPBACK_ONLY, *FLIP, "simulate", file, "--json"], capture_output=True, timeout=900)
+    assert result.returncode == 0, result.stderr
+    summary = json.loads(result.stdout)
+    assert (summary["skipped"], [client["steps"] for client in summary["clients"]]) == ([], [3, 3, 3])
+    assert summary["epsilon"] <= 3 < summary["epsilon_alone"]
 
 
 def test_a_client_that_keeps_failing_is_left_out_and_the_rest_add_more_noise(shared_run, monkeypatch):

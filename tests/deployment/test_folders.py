@@ -1,18 +1,18 @@
 import json
 import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
 from flwr.supernode import fleet_http_connection
 from flwr.supernode import start_client_internal as stock
+from typer.testing import CliRunner
 
+from flip.cli.main import app
 from flip.clients.ledger import Ledger
 from flip.deployment.folders import ServerFolder, SiteFolder, create_deployment
 from flip.errors import InputError, RunError
 from flip.flower.supernode import pin_bundle
 from flip.protocol.messages import Proposal
-from tests.processes import FLIP
 
 FORMAT_1 = Path(__file__).with_name("format-1")
 
@@ -23,9 +23,7 @@ def server(tmp_path):
 
 
 def flip(*arguments):
-    result = subprocess.run([*FLIP, *map(str, arguments)], capture_output=True, text=True)
-    assert "Traceback" not in result.stderr
-    return result
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
 
 
 def test_each_folder_holds_one_secret_of_its_own_and_is_closed_to_others(server):
@@ -111,10 +109,21 @@ def test_folders_and_ledgers_of_format_1_still_open():
 def test_the_commands_tell_bad_input_from_a_damaged_ledger(tmp_path):
     folder = shutil.copytree(FORMAT_1 / "a", tmp_path / "a")
     no_data = flip("client", folder, "--max-epsilon=1")
-    assert (no_data.returncode, "--data FILE" in no_data.stderr) == (2, True)
+    assert (no_data.exit_code, "--data FILE" in no_data.stderr) == (2, True)
     (folder / "ledger" / "account.json").unlink()
     damaged = flip("budget", folder, "--json")
-    assert (damaged.returncode, "already spent is unknown" in json.loads(damaged.stdout)["error"]) == (1, True)
+    assert (damaged.exit_code, "already spent is unknown" in json.loads(damaged.stdout)["error"]) == (1, True)
+
+
+def test_a_site_makes_its_identity_outside_the_folder_that_the_coordinator_gave_it(server, own_state):
+    root = server.path.parent
+    before = set(root.rglob("*"))
+    a, again, b = (json.loads(flip("deploy", "identity", root / name, "--json").stdout) for name in "aab")
+    assert a == again
+    assert a["fingerprint"] != b["fingerprint"]
+    assert set(root.rglob("*")) == before
+    too_few = flip("client", root / "a", "--task=demo", "--max-epsilon=1", f"--peers=b={b['fingerprint']}")
+    assert (too_few.exit_code, "at least 2 other sites" in too_few.stderr) == (2, True)
 
 
 @pytest.mark.parametrize("change", [None, "a hook is gone", "the hook is ignored"])

@@ -1,4 +1,4 @@
-"""A real server and two sites, as processes that talk over TLS."""
+"""A real server and two sites, and later a third, as processes that talk over TLS."""
 
 import csv
 import io
@@ -11,6 +11,7 @@ import sys
 import time
 import zipfile
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -28,6 +29,7 @@ from streamlit.testing.v1 import AppTest
 
 import flip
 from flip import ui
+from flip.clients.identity import identity_of
 from flip.data.demo import load_demo
 from flip.deployment.folders import SiteFolder, create_deployment
 from flip.federation.launcher import Launch
@@ -37,9 +39,13 @@ from flip.flower import link_grid
 from flip.flower.bundle import build_bundle
 from flip.flower.client_app import FAILURE
 from flip.flower.supernode import wait_for_server
+from flip.protocol.masking import Manifest, fingerprint_of, simulated_parties
 from flip.runs.folder import RunFolder
+from flip.server import rosters
 from tests.models import flatten
 from tests.processes import FLIP, flags, free_port
+
+pytestmark = pytest.mark.slow
 
 MARKER = "zq-marker-7731"
 PATIENCE = 300
@@ -61,7 +67,12 @@ class Federation:
         rows = [
             (text, ["negative", "positive"][label]) for text, label in zip(*train.columns, train.labels, strict=True)
         ]
-        for name, part in {"a": rows[:40], "b": [*rows[40:99], (MARKER, "negative")], "public": rows[100:120]}.items():
+        for name, part in {
+            "a": rows[:40],
+            "b": [*rows[40:99], (MARKER, "negative")],
+            "public": rows[100:120],
+            "d": rows[120:160],
+        }.items():
             with (root / f"{name}.csv").open("w", newline="") as file:
                 csv.writer(file).writerows([("text", "label"), *part])
         self.settings = {
@@ -83,7 +94,8 @@ class Federation:
         if name != "server":
             arguments = ["client", self.root / name, "--data", self.root / f"{name}.csv", "--labels=negative,positive"]
             arguments += [f"--max-epsilon={20 if name == 'a' else 10}", "--allow-no-privacy", "--device=cpu"]
-            arguments += ["--models", self.checkpoint]
+            pins = ",".join(f"{peer}={fingerprint_of(identity_of(peer))}" for peer in "abd")
+            arguments += ["--models", self.checkpoint, "--peers", pins, "--max-epsilon-alone=30"]
         with (self.taps(name) / "terminal").open("a") as log:
             command = [sys.executable, "-P", Path(__file__).with_name("watched.py"), self.taps(name), *arguments]
             self.processes[name] = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True)
@@ -171,7 +183,7 @@ def test_kills_in_mid_round_lose_no_charge_and_repeat_no_noise(federation, tmp_p
     assert [(client["steps"], client["unanswered"]) for client in result["clients"]] == [(4, []), (4, [2])]
     assert "server is not running" in result["error"]
 
-    assert site_statuses(federation.server, ask=False)[1].heard.said.epsilon_spent == before[1] + 3
+    assert site_statuses(federation.server, ask=False)[1].last_status.said.epsilon_spent == before[1] + 3
 
     (b / "hold-3").unlink()
     federation.start("server")
@@ -196,7 +208,7 @@ def test_a_run_over_one_sites_cap_costs_no_site_anything(federation, tmp_path):
     planned = federation.submit(None, epsilon=11, quorum=1, dry_run=True)
     assert ([client.name for client in planned.clients], planned.skipped[0].who) == (["a"], "site b")
     assert (federation.spent(), (tmp_path / "run").exists()) == (before, False)
-    left = [site.heard.said.epsilon_left for site in site_statuses(federation.server, ask=True)]
+    left = [site.last_status.said.epsilon_left for site in site_statuses(federation.server, ask=True)]
     assert left == [20 - before[0], 10 - before[1]]
 
 
@@ -301,12 +313,87 @@ def test_an_added_site_is_admitted_at_once_but_cannot_send_requests(federation, 
             site.PushMessages(request)
 
 
+def test_a_default_run_on_the_sites_own_files_centres_and_scores_there(federation, tmp_path):
+    before, own = federation.spent(), {"model": str(federation.checkpoint), "labels": "negative,positive"}
+    summary = flip.simulate(flip.RunConfig(**own, deployment=federation.server.path, epsilon=1, out=tmp_path / "run"))
+    assert (summary.status, summary.train, summary.algorithm) == ("completed", "head", "fedsgd")
+    assert [(client.size, client.centred, client.steps) for client in summary.clients] == [
+        (40, True, 20),
+        (60, True, 20),
+    ]
+    assert (summary.quality.noisy, list(summary.quality.clients)) == (True, [1, 2])
+    assert 0.99 < summary.epsilon <= 1
+    assert federation.spent() == [each + 1 for each in before]
+
+
+@pytest.fixture(scope="module")
+def sharing(federation):
+    """The settings of a run that shares its noise with a third site."""
+    federation.server.add_site("d", federation.root / "d")
+    federation.start("d")
+    own = {"model": str(federation.checkpoint), "labels": "negative,positive", "deployment": federation.server.path}
+    return own | {"secure_aggregation": True, "epsilon": 1, "rounds": 5, "round_timeout": PATIENCE}
+
+
+@pytest.mark.parametrize("reason", ["has not pinned", "not the one that its owner pinned", "signed", "twice"])
+def test_a_coordinator_that_alters_the_roster_is_refused_at_no_charge(federation, sharing, monkeypatch, reason):
+    proposals, offer, before = {}, rosters.Rosters._propose, federation.spent()
+
+    def altered(offers):
+        a, b, d = offers
+        own = simulated_parties(1)[0].offer(proposals[1], d.plan)
+        forged = {
+            "has not pinned": own.model_copy(update={"name": "e"}),
+            "not the one that its owner pinned": own.model_copy(update={"name": "d"}),
+            "signed": d.model_copy(update={"exchange_key": own.exchange_key}),
+            "twice": b,
+        }
+        return Manifest(offers=(a, b, forged[reason]))
+
+    monkeypatch.setattr(rosters.Rosters, "_propose", lambda own: proposals.update({1: own.proposal(1)}) or offer(own))
+    monkeypatch.setattr(rosters, "Manifest", altered)
+    with pytest.raises(flip.RunError, match=f"^site a: [^;]*{reason}.*site b: [^;]*{reason}"):
+        flip.simulate(flip.RunConfig(**sharing, dry_run=True))
+    assert federation.spent() == before
+
+
+def test_kills_under_shared_noise_reuse_no_mask_and_lose_no_counted_step(federation, sharing, tmp_path):
+    """Site d dies before it has counted round 2, and again when it has counted round 3 and not yet sent it."""
+    before, d = federation.spent(), federation.taps("d")
+    for hold in ("hold-1", "keep-3"):
+        (d / hold).touch()
+    with ThreadPoolExecutor(1) as pool:
+        run = pool.submit(flip.simulate, flip.RunConfig(**sharing, out=tmp_path / "run"))
+        for hold in ("hold-1", "keep-3"):
+            until(lambda: (d / "held").exists() or run.done())
+            federation.kill("d")
+            (d / hold).unlink()
+            (d / "held").unlink()
+            federation.start("d")
+        summary = run.result()
+
+    # It sends its saved reply to round 3, and has no key for round 4.
+    assert [(skip.round, skip.who, skip.aborted) for skip in summary.skipped] == [
+        (2, "site d", True),
+        (4, "site d", True),
+    ]
+    assert (summary.status, [client.steps for client in summary.clients]) == ("completed", [5, 5, 3])
+    assert federation.spent() == [each + 1 for each in before]
+    assert SiteFolder(federation.root / "d").ledger.read().epsilon_alone_spent == summary.planned_epsilon_alone
+    for name, sums in {"a": 6, "b": 6, "d": 4}.items():  # the steps and the centre, each masked with two peers
+        keys = (federation.taps(name) / "masks").read_text().split()
+        assert len(set(keys)) == len(keys) == 2 * sums
+    releases = [line.split()[1:] for line in (d / "releases").read_text().splitlines()]
+    assert ([round for round, _ in releases], releases[1] == releases[2]) == (["1", "3", "3", "5"], True)
+
+
 def test_a_revoked_site_ends_with_a_reason_and_a_stopped_one_cleanly(federation):
     """Last, as it ends both sites."""
     federation.server.revoke_site("b")
     federation.processes["a"].terminate()
     assert [federation.processes[name].wait(PATIENCE) for name in "ab"] == [0, 1]
     assert "unknown or revoked" in (federation.taps("b") / "terminal").read_text()
-    assert [(site.name, site.connected) for site in site_statuses(federation.server, ask=False)] == [("a", False)]
-    for name in ("a", "b", "server"):
+    connected = {site.name: site.connected for site in site_statuses(federation.server, ask=False)}
+    assert (connected["a"], "b" in connected) == (False, False)
+    for name in federation.processes:
         assert "Traceback" not in (federation.taps(name) / "terminal").read_text()

@@ -32,33 +32,42 @@ def tap_server():
 
 
 def tap_site():
-    """A file `hold-N` pauses the site after N steps, and `fail` makes it quote its last row."""
+    """A file `hold-N` pauses the site after N steps, `keep-N` before it sends round N, and `fail` quotes a row."""
     from flip.clients.site import Site
     from flip.engine.optimizer import Optimizer
     from flip.engine.trainer import Trainer
+    from flip.protocol.masking import Mask
 
-    train, step, update = Site.train, Trainer.step, Optimizer.step
+    train, step, update, hide = Site.train, Trainer._spend_a_step, Optimizer.step, Mask.hide
+
+    def pause_for(name):
+        while (TAPS / name).exists():
+            (TAPS / "held").touch()
+            time.sleep(0.05)
 
     def noted_train(site, request, weights):
         release = train(site, request, weights)
-        digest = hashlib.sha256(b"".join(release.update[name].numpy().tobytes() for name in sorted(weights)))
+        digest = hashlib.sha256(b"".join(release.update[name].numpy().tobytes() for name in sorted(release.update)))
         note("releases", f"{request.run_id} {request.round} {digest.hexdigest()}\n".encode())
+        pause_for(f"keep-{request.round}")
         return release
 
-    def held_step(trainer):
+    def held_step(trainer, use_sum):
         if (TAPS / "fail").exists():
             raise ValueError(Path(sys.argv[sys.argv.index("--data") + 1]).read_text().splitlines()[-1])
-        while (TAPS / f"hold-{trainer.steps_taken}").exists():
-            (TAPS / "held").touch()
-            time.sleep(0.05)
-        step(trainer)
+        pause_for(f"hold-{trainer.steps_taken}")
+        step(trainer, use_sum)
+
+    def noted_hide(mask, noised, grid):
+        note("masks", "".join(f"{key.hex()}\n" for key, _ in mask.streams).encode())
+        return hide(mask, noised, grid)
 
     def noted_update(optimizer, *, batch_size, noise):
         if noise:
             note("keys", noise.key.hex().encode() + b"\n")
         update(optimizer, batch_size=batch_size, noise=noise)
 
-    Site.train, Trainer.step, Optimizer.step = noted_train, held_step, noted_update
+    Site.train, Trainer._spend_a_step, Optimizer.step, Mask.hide = noted_train, held_step, noted_update, noted_hide
 
 
 tap_server() if sys.argv[1] == "server" else tap_site()

@@ -1,0 +1,259 @@
+"""`flip submit` against real `Site` objects, with a grid in this process in place of the network."""
+
+import shutil
+from contextlib import nullcontext
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import flip
+from flip.clients import padding
+from flip.clients.identity import identity_file, identity_of, pinned_peers
+from flip.clients.ledger import Ledger
+from flip.clients.policy import Policy
+from flip.clients.refusal import Refusal
+from flip.clients.site import Site
+from flip.clients.site_data import SiteData
+from flip.clients.site_ledger import SiteLedger
+from flip.data.demo import load_demo
+from flip.data.files.table import Layout
+from flip.deployment.folders import SiteFolder, create_deployment
+from flip.engine.trainer import Trainer
+from flip.federation import roster, sites
+from flip.federation.observer import Observer
+from flip.flower.client_app import create_site_app
+from flip.flower.link_grid import SiteNode
+from flip.flower.local_grid import LocalGrid
+from flip.mechanism import Budget
+from flip.protocol.masking import Rejected, fingerprint_of
+from flip.protocol.messages import RoundRequest
+from flip.runs.folder import RunFolder
+from tests.models import CPU
+
+pytestmark = pytest.mark.slow
+
+STORED = Path(__file__).parents[1] / "stored-runs" / "format-1"
+NAMES = "abcd"
+
+
+def pins(names=NAMES):
+    return ",".join(f"{name}={fingerprint_of(identity_of(name))}" for name in names)
+
+
+class Federation(LocalGrid):
+    """Four sites, each of which has pinned the others. One that is not in `sites` is not connected."""
+
+    def __init__(self, root, checkpoint):
+        super().__init__(self._answer, len(NAMES))
+        self.root, self.checkpoint, self.sites = root, checkpoint, {}
+        self.server = create_deployment(root, host="localhost", port=1, names=list(NAMES))
+        train = load_demo().train
+        for at, name in enumerate(NAMES):
+            rows = zip(train.columns[0][30 * at : 30 * at + 30], train.labels[30 * at :], strict=False)
+            lines = [f'"{text}",{["no", "yes"][label]},p{row // 2}' for row, (text, label) in enumerate(rows)]
+            (root / f"{name}.csv").write_text("\n".join(["text,label,who", *lines]))
+            self.start(name)
+
+    def _answer(self, message, context):
+        return create_site_app(self.sites[NAMES[context.node_id - 1]])(message, context)
+
+    def get_node_ids(self):
+        return [NAMES.index(name) + 1 for name in self.sites]
+
+    def start(self, name, labels=("no", "yes"), person=None, **policy):
+        layout = Layout(text_column="text", label_column="label", labels=labels, person_column=person)
+        usual = {"cap": Budget(epsilon=5, delta=1e-5), "peers": pinned_peers(name, pins(), 1), "device": CPU}
+        policy = Policy(**usual | policy, model_folders=(self.checkpoint,), unit="person" if person else "row")
+        self.sites[name] = Site(policy, SiteData.from_file(self.root / f"{name}.csv", layout), self.ledger(name))
+
+    def ledger(self, name):
+        return SiteFolder(self.root / name).ledger
+
+    def submit(self, observer=None, out="run", **changes):
+        usual = {"model": str(self.checkpoint), "labels": "no,yes", "epsilon": 2, "rounds": 3, "sample_rate": 1}
+        usual |= {"device": "cpu", "deployment": self.server.path, "out": self.root / out}
+        return flip.simulate(flip.RunConfig(**usual | changes), observer=observer)
+
+    def spent(self):
+        return [self.ledger(name).read().epsilon_spent for name in NAMES]
+
+
+@pytest.fixture
+def federation(tmp_path, checkpoint, own_state, monkeypatch):
+    federation = Federation(tmp_path / "fed", checkpoint)
+    nodes = {name: SiteNode(node, True) for node, name in enumerate(NAMES, start=1)}
+    monkeypatch.setattr(sites, "open_grid", lambda _: nullcontext(federation))
+    monkeypatch.setattr(roster, "site_nodes", lambda _: nodes)
+    monkeypatch.setattr(padding, "SHORTEST_SECONDS", 1e-3)
+    return federation
+
+
+@pytest.fixture
+def asked(monkeypatch):
+    """The first request of each kind that a site answered: the request, the weights and the release."""
+    found = {}
+
+    def noting(verb, real):
+        def noted(site, request, weights):
+            release = real(site, request, weights)
+            found.setdefault(verb, (request, weights, release))
+            return release
+
+        return noted
+
+    for verb in ("centre", "train", "score"):
+        monkeypatch.setattr(Site, verb, noting(verb, getattr(Site, verb)))
+    return found
+
+
+def test_a_site_restarted_with_its_labels_in_another_order_goes_on(federation):
+    paused = federation.submit(sites="a,b", rounds=2, algorithm="fedsgd", pause=True)
+    federation.start("a", labels=("yes", "no"))
+    summary = flip.resume(paused.run)
+    assert (summary.status, summary.clients[0].steps, federation.spent()) == ("completed", 2, [2, 2, 0, 0])
+
+
+def test_a_site_of_format_1_repeats_its_reply_and_goes_on_and_leftovers_are_swept(tmp_path):
+    ledger = SiteLedger(shutil.copytree(STORED / "site" / "ledger", tmp_path / "ledger"))
+    (leftover := ledger.folder / ".tmpAb3dEf").write_text("secret noise")
+    policy = Policy(cap=Budget(epsilon=5, delta=1e-5), model_folders=(STORED / "base",), device=CPU)
+    site = Site(policy, SiteData.from_file(STORED / "rows.csv", Layout(labels=("bad", "good"))), ledger)
+    assert not leftover.exists()
+
+    request = RoundRequest.model_validate_json((STORED / "site" / "request.json").read_text())
+    reply = load_file(STORED / "site" / "update.safetensors")
+    weights = {name: torch.zeros_like(tensor) for name, tensor in reply.items()}
+    torch.testing.assert_close(site.train(request, weights).update, reply, atol=0, rtol=0)
+    receipt = site.train(request.model_copy(update={"round": 2}), weights).receipt
+    assert (receipt.steps, ledger.read().epsilon_spent, ledger.read().epsilon_alone_spent) == (4, 2, 2)
+    assert 1.99 < receipt.epsilon <= 2
+
+
+def test_the_unit_is_the_owners_and_is_fixed_once_anything_is_spent(federation):
+    federation.start("a", person="who")
+    with pytest.raises(flip.RunError, match="give flip submit --person-column"):
+        federation.submit(sites="a")
+    summary = federation.submit(sites="a", person_column="who", rounds=1)
+    assert (summary.unit, summary.clients[0].size) == ("person", 15)
+    with pytest.raises(flip.InputError, match="has spent by the person"):
+        federation.start("a")
+
+
+def test_the_centre_and_the_scores_are_drawn_once(federation, asked):
+    ledger, copies = federation.ledger("a"), {}
+
+    class Copy(Observer):
+        def changed(self, summary):
+            for file in ledger.folder.glob("*.safetensors"):
+                copies.setdefault(len(Ledger(file).read().answered), (file, file.read_bytes()))
+
+    federation.submit(Copy(), sites="a", algorithm="fedsgd", pause=True)
+    federation.start("a")
+    for verb in ("centre", "score"):
+        request, weights, first = asked[verb]
+        again = getattr(federation.sites["a"], verb)(request, {name: each + 1 for name, each in weights.items()})
+        assert torch.equal(again.update["sum"], first.update["sum"])
+    for answers, verb in enumerate(("centre", "score")):
+        file, content = copies[answers]
+        file.write_bytes(content)
+        federation.start("a")
+        with pytest.raises(Refusal, match="already spent is unknown"):
+            getattr(federation.sites["a"], verb)(*asked[verb][:2])
+
+
+@pytest.mark.parametrize("labels", [("no", "y" * 201), tuple(f"class {number}" for number in range(10_001))])
+def test_labels_that_no_site_would_take_are_explained(federation, labels):
+    with pytest.raises(flip.InputError, match=r"labels.*(at most 10,000 classes|over 200 characters)"):
+        federation.submit(sites="a", labels=labels)
+    assert federation.spent() == [0] * 4
+
+
+def test_noise_is_shared_only_as_every_owner_allows_and_a_refusal_costs_nothing(federation):
+    wrong = pins("abc") + ",d=" + "0" * 40
+    for policy, reason in [
+        ({"peers": None}, "pinned no peers"),
+        ({"peers": pinned_peers("b", pins("abc"), 1)}, "pinned only 2"),
+        ({"peers": pinned_peers("b", wrong, 1)}, "key of site d is not the one"),
+        ({"peers": pinned_peers("b", pins(), 2)}, "give --colluders 2"),
+        ({"cap_alone": 3}, "epsilon alone 0 of 3 is spent"),
+    ]:
+        federation.start("b", **policy)
+        with pytest.raises(flip.RunError, match=f"^site b: .*{reason}"):
+            federation.submit(secure_aggregation=True, colluders=1)
+    assert (federation.spent(), (federation.root / "run").exists()) == ([0] * 4, False)
+    federation.start("b", peers=pinned_peers("b", pins(), 2))
+    assert federation.submit(secure_aggregation=True, dry_run=True).colluders == 2
+
+
+def test_the_ledger_charges_and_caps_both_totals(federation):
+    alone = federation.submit(secure_aggregation=True, rounds=1).clients[0].epsilon_alone
+    federation.start("a", cap_alone=alone + 1.5)
+    federation.submit(out="second", sites="a", epsilon=1, rounds=1)
+    facts = federation.ledger("a").read().facts()
+    assert (facts["epsilon_spent"], facts["epsilon_alone_spent"]) == (3, pytest.approx(alone + 1))
+    with pytest.raises(flip.RunError, match="should the other sites collude"):
+        federation.submit(out="third", sites="a", epsilon=1, rounds=1)
+
+
+def test_a_masked_step_is_answered_once_and_never_without_its_mask(federation, asked):
+    federation.submit(secure_aggregation=True, pause=True)
+    site, (request, weights, first) = federation.sites["a"], asked["train"]
+    for changes in ({"manifest": None}, {"manifest": "0" * 64}):
+        with pytest.raises(Rejected, match="has not agreed"):
+            site.train(request.model_copy(update=changes | {"round": 2}), weights)
+    for terms in ({"sharing": None}, {"algorithm": "fedavg"}):
+        forged = {"terms": request.terms.model_copy(update=terms), "round": 2}
+        with pytest.raises(Refusal, match=r"settings differ|no optimiser"):
+            site.train(request.model_copy(update=forged), weights)
+    local = {"terms": request.terms.model_copy(update={"algorithm": "fedavg"}), "run_id": "1" * 32}
+    with pytest.raises(Refusal, match="does not cover local steps"):
+        site.offer(request.model_copy(update=local | {"optimizer": flip.RunConfig().optimizer_settings(width=32)}))
+
+    federation.start("a")
+    for verb in ("centre", "train"):
+        request, weights, first = asked[verb]
+        ask = getattr(federation.sites["a"], verb)
+        assert torch.equal(ask(request, weights).update["sum"], first.update["sum"])
+        with pytest.raises(Refusal, match="stays spent"):
+            ask(request, {name: each + 1 for name, each in weights.items()})
+        with pytest.raises(Refusal, match="stays spent"):
+            ask(request.model_copy(update={"manifest": "0" * 64}), weights)
+
+
+def test_a_site_that_drops_out_aborts_one_step_and_the_rest_add_more_noise(federation, monkeypatch):
+    class Drop(Observer):
+        def changed(self, summary):
+            if summary.rounds:
+                federation.sites.pop("d", None)
+
+    added, release = [], Trainer.release_gradient
+    monkeypatch.setattr(
+        Trainer, "release_gradient", lambda own: added.append(own._plan.noise_multiplier) or release(own)
+    )
+    summary = federation.submit(Drop(), secure_aggregation=True, quorum=3)
+    assert [(skip.round, skip.who, skip.aborted) for skip in summary.skipped] == [
+        (2, "site d", True),
+        (3, "site d", False),
+    ]
+    needed = RunFolder(summary.run).read_rounds()[0].releases[0].plan.noise_multiplier
+    assert added == pytest.approx([needed / np.sqrt(3)] * 7 + [needed / np.sqrt(2)] * 3)
+    assert ([client.steps for client in summary.clients], federation.spent()) == ([3, 3, 3, 1], [2] * 4)
+
+
+def test_an_identity_is_the_sites_own_and_a_wrong_list_of_peers_is_explained(own_state):
+    assert identity_of("a") == identity_of("a") != identity_of("b")
+    assert identity_file("a").stat().st_mode & 0o077 == 0
+    a, b, c = pins("abc").split(",")
+    assert pinned_peers("a", f"{b}, c={c[2:].upper()}\n{a}", 1) == pinned_peers("a", f"{b},{c}", 1)
+    for listed, reason in [
+        (f"{b},{c[:-1]}", "NAME=FINGERPRINT"),
+        (f"{b},c={b[2:]}", "twice"),
+        (f"{b},c={a[2:]}", "does not give this site as"),
+        (f"{b},{c},a={'0' * 40}", "does not give this site as"),
+        (f"{a},{b}", "at least 2 other sites"),
+    ]:
+        with pytest.raises(flip.InputError, match=reason):
+            pinned_peers("a", listed, 1)
