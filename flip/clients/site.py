@@ -61,7 +61,7 @@ class Site:
         self._on_charge = on_charge
         self._model: SiteModel | None = None
         self._failures = 0
-        self._padding = Padding()
+        self._paddings: dict[str, Padding] = {}  # by run
         self._precision: Precision | None = None
         account = ledger.read().with_policy(policy.cap, policy.adjacency, policy.unit, policy.cap_alone)
         for run in account.runs:
@@ -111,8 +111,11 @@ class Site:
 
     def train(self, request: RoundRequest, weights: Weights) -> Release:
         what = f"round {request.round} of {request.terms.rounds}"
-        with self._padding.step() if request.terms.sharing else nullcontext():
-            return self._release(Client.train, what, request, weights, request.centre)
+        padding = self._paddings.get(request.run_id) or Padding()
+        with padding.step() if request.terms.sharing else nullcontext():
+            release = self._release(Client.train, what, request, weights, request.centre)
+        self._paddings[request.run_id] = padding
+        return release
 
     def centre(self, request: CentreRequest, weights: Weights) -> Release:
         return self._release(Client.centre, "the centre", request, weights, request.anchor)
@@ -277,7 +280,7 @@ class Site:
 
     def _unload(self) -> None:
         if self._model:
-            self._model, self._padding = None, Padding()
+            self._model = None
             gc.collect()  # a model has cycles, and two may not fit on the device
 
 
