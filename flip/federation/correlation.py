@@ -34,7 +34,13 @@ def settle_noise(
         return config, None
     # `bisr` has no buffers, so the model need not be read.
     weights = (
-        count_trained_weights(str(config.model), config.recipe(), labels, config.revision)
+        count_trained_weights(
+            str(config.model),
+            config.recipe(),
+            labels,
+            config.revision,
+            predicts_tokens=config.objective == "next-token",
+        )
         if mechanism.noise == "bsr"
         else 0
     )

@@ -124,7 +124,8 @@ def assemble(
     has_new_head = kept_rows is None if head else model.has_new_head
     if objective.output_units != (1, 0):
         check_takes_units(model, objective.output_units)
-        if not has_new_head:  # it answers in the user's units
+        is_regression = head or checkpoint.description.config.get("problem_type") == objective.problem_type
+        if is_regression and not has_new_head:  # it answers in the user's units
             to_training_units(model, objective.output_units)
     kind = partial(ForwardLearner, repeats=recipe.repeats) if recipe.learner == "forward" else BackpropLearner
     learner = kind(

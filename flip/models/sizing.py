@@ -18,7 +18,9 @@ def check_model(model: str, recipe: Recipe, max_length: int, revision: str | Non
     description.check_length(max_length, model)
 
 
-def count_trained_weights(model: str, recipe: Recipe, labels: int, revision: str | None = None) -> int:
+def count_trained_weights(
+    model: str, recipe: Recipe, labels: int, revision: str | None = None, *, predicts_tokens: bool = False
+) -> int:
     """`labels` is 0 for regression."""
     description, outputs = describe(model, revision), max(1, labels)
     check_supported(description.config, recipe)
@@ -26,7 +28,7 @@ def count_trained_weights(model: str, recipe: Recipe, labels: int, revision: str
         return (description.width + 1) * outputs
     # These take seconds to import, which most dry runs are spared.
     import torch
-    from transformers import AutoConfig, AutoModelForSequenceClassification
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
     from flip.engine.adaptation import adapt
 
@@ -34,6 +36,6 @@ def count_trained_weights(model: str, recipe: Recipe, labels: int, revision: str
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     config.num_labels, config.num_hidden_layers = outputs, description.depth
     with torch.device("meta"):
-        skeleton = AutoModelForSequenceClassification.from_config(config)
+        skeleton = (AutoModelForCausalLM if predicts_tokens else AutoModelForSequenceClassification).from_config(config)
         adapt(skeleton, recipe)
     return sum(tensor.numel() for tensor in skeleton.parameters() if tensor.requires_grad)

@@ -9,7 +9,7 @@ from flip.objectives.base import Totals
 
 def ratio(part: Any, whole: Any) -> Any:
     """A share from 0 to 1, of numbers or arrays. Of nothing, the share is 0."""
-    return np.clip(part / np.where(whole > 0, whole, np.inf), 0, 1)
+    return np.clip(part / np.where(whole > 0, whole, np.inf), 0, 1) + 0.0  # never -0.0
 
 
 def f1_of(hits: Any, misses: Any, false_alarms: Any) -> Any:

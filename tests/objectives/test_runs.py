@@ -18,10 +18,13 @@ from flip.clients.site_data import SiteData
 from flip.clients.site_ledger import SiteLedger
 from flip.data.loading import layout_of
 from flip.data.public_task import public_task
+from flip.engine.recipe import Recipe
 from flip.federation.resolve import resolve
 from flip.federation.server_side import ServerSide
 from flip.mechanism import Budget
+from flip.models.sizing import count_trained_weights
 from flip.protocol.messages import SUM, RoundRequest
+from flip.runs.folder import RunFolder
 from tests.models import CPU
 
 pytestmark = pytest.mark.slow
@@ -110,7 +113,7 @@ def test_scores_come_back_in_the_users_units_and_further_training_keeps_them(how
     np.testing.assert_allclose([each.label for each in flip.predict(second.run, texts)], answers, atol=0.1)
 
 
-@pytest.mark.parametrize(("family", "train"), [("gpt2", "lora"), ("llama", "lora"), ("gpt2", "full")])
+@pytest.mark.parametrize(("family", "train"), [("gpt2", "lora"), ("llama", "lora"), ("llama", "full")])
 def test_perplexities_are_those_of_the_stock_model_before_and_after(family, train, config, language_models, files):
     settings = {"train": train, "clipping": "per-layer", "rounds": 2, "local_steps": 3, "batch_size": 20, "epsilon": 8}
     settings |= {"model": language_models[family], "eval_data": files / "next-token-public.jsonl", "max_length": 48}
@@ -119,6 +122,8 @@ def test_perplexities_are_those_of_the_stock_model_before_and_after(family, trai
     assert summary.quality.baseline == pytest.approx(stock_perplexity(language_models[family], texts, 48), rel=1e-4)
     assert summary.metrics["perplexity"] == pytest.approx(stock_perplexity(run / "model", texts, 48), rel=1e-4)
     assert summary.metrics["perplexity"] < summary.quality.baseline
+    trained = sum(each.numel() for each in RunFolder(run).read_checkpoint()[1].values())
+    assert count_trained_weights(summary.model, Recipe(train=train), 0, predicts_tokens=True) == trained
     if train == "lora":
         from peft import PeftModel
 
