@@ -1,8 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
-NVCC := nvidia-cuda-nvcc==13.0.88 nvidia-cuda-crt==13.0.88 nvidia-nvvm==13.0.88 \
-	nvidia-cuda-runtime==13.0.96 nvidia-cuda-cccl==13.0.85
 
 .PHONY: setup demo test test-quick docs lint nvcc gpu-check
 
@@ -30,7 +28,7 @@ lint: $(READY)
 
 # Installs CUDA's compiler from PyPI, unless the machine has one. The tests that compile the kernels skip without it.
 nvcc: $(READY)
-	$(BIN)/python -c 'from flip.kernels.build import find_nvcc; find_nvcc()' 2> /dev/null || $(BIN)/pip install $(NVCC)
+	$(BIN)/python -c 'from flip.kernels.build import find_nvcc; find_nvcc()' 2> /dev/null || $(BIN)/pip install --constraint constraints.txt --editable '.[cuda]'
 
 # With the machine's own Python: it installs nothing and needs no network.
 gpu-check:

@@ -54,8 +54,8 @@ int flip_add_draws(float* target, int64_t size, int64_t piece,
                    const uint32_t* keys,  // count x 8, in the host's memory
                    const double* coefficients, int64_t count, double noise_std, void* stream);
 
-// The squared gradient norms of each linear layer's first `shorts` examples, from two Gram matrices, and 0 for the rest.
-// `ceilings` is what that norm would be if no two rows cancelled.
+// The squared gradient norms of each linear layer's first `shorts` examples, from two Gram matrices.
+// The others get 0. `ceilings` is what that norm would be if no two rows cancelled.
 int flip_gram_norms(const FlipMatrix* inputs, const FlipMatrix* output_grads,
                     const int64_t* biases,  // 1 if the layer trains one, else 0
                     const int64_t* shorts, int64_t count, const int64_t* offsets, int64_t examples,
@@ -70,7 +70,7 @@ int flip_embedding_norms(const int64_t* ids, FlipMatrix output_grads, const int6
                          double* partials,  // examples x parts x 2
                          int64_t parts, double* squared_norms, double* ceilings, void* stream);
 
-// Each example's gradient for LayerNorms of one width: a weight's, its bias's if it has one, the next weight's and so on.
+// Each example's gradient for LayerNorms of one width: each one's weight's, and then its bias's if it has one.
 int flip_layer_norm_grads(const FlipMatrix* inputs, float* const* means, float* const* inverse_deviations,
                           const FlipMatrix* output_grads, const int64_t* biases, int64_t count, const int64_t* offsets,
                           int64_t examples,
@@ -109,8 +109,9 @@ int flip_clip_factors(const double* squared_norms, int64_t examples, double clip
                       float* factors, void* stream);
 
 // Multiplies each row of each matrix by its example's factor, where a factor of 0 gives 0 even for NaN. The products go
-// to the matrix's `scaled`, which is contiguous, and their column sums are added to its `sums`; either may be null. With
-// no `scaled`, the rows whose factor is 0 are cleared in the matrix itself. With no `owners`, each row has its own factor.
+// to the matrix's `scaled`, which is contiguous, and their column sums are added to its `sums`; either may be null.
+// With no `scaled`, the rows whose factor is 0 are cleared in the matrix itself. With no `owners`, each row has its own
+// factor.
 int flip_weigh_rows(const FlipMatrix* matrices, void* const* scaled, float* const* sums, int64_t count,
                     const float* factors, const int64_t* owners,
                     float* partials,  // parts x the widths of all `sums`

@@ -28,7 +28,15 @@ from transformers import AutoTokenizer, BertConfig, BertForSequenceClassificatio
 
 sys.path.insert(0, str(Path(__file__).parents[1]))  # so that it runs from a checkout where flip is not installed
 
-from experiments.contenders import FELL_BACK, Step, flip_step, opacus_step, stock_step
+from experiments.contenders import (
+    FELL_BACK,
+    Step,
+    flip_step,
+    opacus_step,
+    stock_step,
+    with_flips_adapters,
+    with_pefts_adapters,
+)
 from flip.engine.examples import Examples
 from flip.engine.recipe import Precision
 from flip.kernels import load_kernels
@@ -62,7 +70,7 @@ class Size:
 
 MODELS = {
     "2-layer": Size(2, 128, 15, {"short": (550, 4096), "long": (128, 1024)}),
-    "bert-base": Size(12, 768, 7, {"short": (64, 2048), "long": (16, 256)}),
+    "bert-base": Size(12, 768, 7, {"short": (64, 550), "long": (16, 256)}),
     "gpt2": Size(12, 768, 3, {"long": (4, 16)}, long_length=(128, 1024), vocabulary=50257),
 }
 
@@ -74,15 +82,17 @@ class Workload:
     batch: Examples
     device: torch.device
     precision: Precision
+    lora: bool = False
 
     def __str__(self) -> str:
         lengths = self.batch.lengths
-        return f"{self.model}, {self.precision}, {len(lengths)} x {lengths.mean():.0f} tokens"
+        return f"{self.model}{', LoRA' * self.lora}, {self.precision}, {len(lengths)} x {lengths.mean():.0f} tokens"
 
     def contenders(self) -> list[str]:
-        """Opacus's ghost clipping has no rule for GPT-2's Conv1D layers or its tied embedding."""
-        has_opacus = find_spec("opacus") and self.model != "gpt2"
-        return [name for name in CONTENDERS if has_opacus or "Opacus" not in name]
+        """Opacus's ghost clipping has no rule for GPT-2's Conv1D layers or its tied embedding. LoRA's peer is peft."""
+        absent = () if find_spec("opacus") and self.model != "gpt2" and not self.lora else ("Opacus",)
+        absent_too = ("stock",) if self.lora and not find_spec("peft") else ()
+        return [name for name in CONTENDERS if not name.startswith(absent + absent_too)]
 
 
 def workload(model: str, text: str, device: torch.device, precision: Precision, glue_dir: Path | None) -> Workload:
@@ -123,6 +133,8 @@ def build(contender: str, work: Workload) -> Step:
             no_dropout = dict.fromkeys(["hidden_dropout_prob", "attention_probs_dropout_prob"], 0.0)
             config = BertConfig.from_dict(sizes | no_dropout | {"intermediate_size": 4 * width})
             model = BertForSequenceClassification(config)
+        if work.lora:
+            model = with_flips_adapters(model) if contender.startswith("flip") else with_pefts_adapters(model)
     return CONTENDERS[contender](model, work.batch, work.device, work.precision)
 
 
@@ -182,6 +194,8 @@ def compare(work: Workload, names: list[str], repeats: int, clock: Clock = time.
         seconds = statistics.median(turn[name] for turn in turns)
         ratios = [turn[name] / turn["flip"] for turn in turns]
         label = f"{name} ({budgets[name]} tokens)" if name in budgets else name
+        if work.precision == "bf16" and not name.startswith("flip"):
+            label += ", autocast"
         if FELL_BACK and name in ("flip", "flip, per-layer"):
             label += " (FAILS the neighbour check: real runs use fp32)"
         rows.append(

@@ -1,5 +1,6 @@
-"""`make gpu-check`: the kernel tests on this machine's GPU, and then the step benchmark as one table.
+"""`make gpu-check`: the tests marked `gpu` on this machine's card, and then the step benchmark as one table.
 
+It fails if a test does, if a kernel has given way to its twin, or if private steps cannot use bf16.
 It needs only torch, transformers, ninja, nvcc and pytest, and no network.
 """
 
@@ -7,17 +8,20 @@ import os
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT))  # so that it runs from a checkout where flip is not installed
 
-TESTS = ["tests/kernels", "tests/engine/test_gpu_step.py"]
+TESTS = ["tests/kernels", "tests/engine/test_gpu_step.py", "tests/engine/test_stream.py"]
+# The model, the texts, the precision, and whether LoRA is trained.
 WORKLOADS = [
-    ("bert-base", "long", "bf16"),
-    ("bert-base", "short", "bf16"),
-    ("gpt2", "long", "bf16"),
-    ("bert-base", "long", "fp32"),
+    ("bert-base", "long", "bf16", False),
+    ("bert-base", "short", "bf16", False),
+    ("bert-base", "short", "bf16", True),
+    ("gpt2", "long", "bf16", False),
+    ("bert-base", "long", "fp32", False),
 ]
 REPEATS = 7
 
@@ -37,31 +41,37 @@ def tests_pass() -> bool:
     return subprocess.run(command, cwd=ROOT, env=environment, check=False).returncode == 0
 
 
-def benchmark(device_name: str) -> bool:
-    """Prints the table. A workload that fails gets a row that says so, and the others still run."""
+def benchmark(device_name: str) -> list[str]:
+    """Prints the table, and returns what went wrong. A workload that fails does not stop the others."""
     import torch
 
-    from experiments import bench_step
+    from experiments import bench_step, contenders
+    from flip.kernels import load_kernels
 
-    device, rows, all_ran = torch.device(device_name), [], True
-    for model, text, precision in WORKLOADS:
+    device, rows, faults = torch.device(device_name), [], []
+    if (kernels := load_kernels(device, torch.float32)).backend != device.type:
+        faults.append("every kernel fell back to its twin")
+    faults += [f"the kernel {name} fell back to its twin" for name in kernels.disabled]
+    for model, text, precision, lora in WORKLOADS:
         work = bench_step.workload(model, text, device, "bf16" if precision == "bf16" else "fp32", None)
+        work = replace(work, lora=lora)
         try:
             rows += bench_step.compare(work, work.contenders(), REPEATS)
         except (RuntimeError, ValueError) as error:
-            rows.append(f"| {work} | failed: {str(error).partition(chr(10))[0][:200]} |")
-            all_ran = False
+            faults.append(f"{work}: {str(error).partition(chr(10))[0][:200]}")
+        if contenders.FELL_BACK:
+            faults.append(f"{work}: private steps fell back to fp32")
     print("", bench_step.describe(device, "fp32"), "", bench_step.HEADER, *rows, "", sep="\n")
-    return all_ran
+    return faults
 
 
 def main() -> None:
     start = time.monotonic()
     find_gpu()
-    passed, ran = tests_pass(), benchmark("cuda")
-    print("The goal for bert-base on an H100: flip's speed is 0.90x of non-private training, and 1.50x of Opacus.")
-    print(f"The kernel tests {'passed' if passed else 'FAILED'}. In all this took {time.monotonic() - start:.0f} s.")
-    sys.exit(0 if passed and ran else 1)
+    faults = ([] if tests_pass() else ["the tests did not pass"]) + benchmark("cuda")
+    print("The goal for bert-base in bf16: 0.90x of flip without privacy, above 1x of stock, and 2x of Opacus.")
+    print(f"In all this took {time.monotonic() - start:.0f} s.")
+    sys.exit("\n".join(f"FAILED: {fault}" for fault in faults) or 0)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,9 @@ import argparse
 import ctypes
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -18,11 +20,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import BertConfig, BertForSequenceClassification
 
-from experiments.bench_step import random_text
+from experiments.bench_step import random_text, short_sentences
 from experiments.contenders import flip_step, stock_step, with_flips_adapters, with_pefts_adapters
 from flip.engine.examples import Examples
-from flip.engine.recipe import Precision
-from flip.kernels.interface import Kernels
+from flip.engine.learner import GPU_TOKEN_BUDGET, BackpropLearner
+from flip.kernels.interface import Backend
 from flip.kernels.twin import TorchKernels
 from tests.kernels.emulation import Emulator
 
@@ -45,7 +47,15 @@ class Operations(TorchDispatchMode):
 class GpuTwins(TorchKernels):
     """The twins, taking the path that they take on a GPU."""
 
-    on_gpu = True
+    backend: Backend = "cuda"
+
+
+@dataclass(frozen=True)
+class Cost:
+    step: str
+    operations: int
+    launches: int  # of flip's own kernels
+    seconds: list[float]  # of the processor, for each turn
 
 
 def operations(step: Callable[[], None]) -> int:
@@ -54,8 +64,8 @@ def operations(step: Callable[[], None]) -> int:
     return counter.count
 
 
-def narrow_bert(width: int = 8) -> Any:
-    sizes = {"vocab_size": 100, "hidden_size": width, "num_attention_heads": 1, "intermediate_size": 4 * width}
+def narrow_bert() -> Any:
+    sizes = {"vocab_size": 100, "hidden_size": 8, "num_attention_heads": 1, "intermediate_size": 32}
     no_dropout = dict.fromkeys(["hidden_dropout_prob", "attention_probs_dropout_prob"], 0.0)
     return BertForSequenceClassification(BertConfig.from_dict(sizes | no_dropout))
 
@@ -65,27 +75,22 @@ def in_vocabulary(batch: Examples) -> Examples:
     return batch
 
 
-def compare(kernels: Any, lora: bool, precision: Precision, turns: int) -> list[str]:
+def measure(kernels: Any, *, lora: bool, turns: int) -> list[Cost]:
+    """Of flip's private step and of stock training's, taken in turn."""
     batch = in_vocabulary(random_text(LENGTHS))
     ours, theirs = narrow_bert(), narrow_bert()
     if lora:
         ours, theirs = with_flips_adapters(ours), with_pefts_adapters(theirs)
     steps = {
-        "flip, private": partial(flip_step(ours, batch, CPU, precision, clipping="global", kernels=kernels), None),
-        "stock with peft" if lora else "stock": partial(stock_step(theirs, batch, CPU, precision), None),
+        "flip, private": partial(flip_step(ours, batch, CPU, "fp32", clipping="global", kernels=kernels), None),
+        "stock with peft" if lora else "stock": partial(stock_step(theirs, batch, CPU, "fp32"), None),
     }
     times = [[_seconds(step) for step in steps.values()] for _ in range(3 + turns)][3:]
-    launches, rows = ctypes.c_long.in_dll(ctypes.CDLL(kernels.library), "emulated_launches"), []
+    launches, costs = ctypes.c_long.in_dll(ctypes.CDLL(kernels.library), "emulated_launches"), []
     for number, (name, step) in enumerate(steps.items()):
-        launches.value, count = 0, 0
-        count = operations(step)
-        low, middle, high = statistics.quantiles(turn[number] / turn[-1] for turn in times)
-        rows.append(
-            f"| {'LoRA' if lora else 'Full'}, {precision} | {name} | {count:,} | {launches.value} "
-            f"| {1000 * statistics.median(turn[number] for turn in times):.1f} "
-            f"| {middle:.2f} ({low:.2f} to {high:.2f}) |"
-        )
-    return rows
+        before = launches.value
+        costs.append(Cost(name, operations(step), launches.value - before, [turn[number] for turn in times]))
+    return costs
 
 
 def _seconds(step: Callable[[], None]) -> float:
@@ -94,22 +99,40 @@ def _seconds(step: Callable[[], None]) -> float:
     return time.process_time() - start
 
 
-def stub_kernels() -> Kernels:
-    kernels: Any = Emulator().kernels()
-    ctypes.c_bool.in_dll(ctypes.CDLL(kernels.library), "emulated_kernels_are_stubs").value = True
-    return kernels
+@contextmanager
+def stubbed(kernels: Any) -> Iterator[None]:
+    switch = ctypes.c_bool.in_dll(ctypes.CDLL(kernels.library), "emulated_kernels_are_stubs")
+    switch.value = True
+    try:
+        yield
+    finally:
+        switch.value = False
+
+
+def twins_operations() -> int:
+    """Of the clipped sum for 550 short texts, which is where a loop over their lengths would show."""
+    learner = BackpropLearner(narrow_bert(), CPU, GPU_TOKEN_BUDGET, GpuTwins())
+    return operations(partial(learner.add_clipped_gradients, in_vocabulary(short_sentences(550, None)), clip_norm=1.0))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--turns", type=int, default=40)
+    parser.add_argument("--turns", type=int, default=60)
     options = parser.parse_args()
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)  # a stub leaves its results unwritten, and a CPU is slow on some such values
-    kernels = stub_kernels()
     print(HEADER)
-    for lora in (False, True):
-        print(*compare(kernels, lora, "fp32", options.turns), sep="\n", flush=True)
+    with stubbed(kernels := Emulator().kernels()):
+        for lora in (False, True):
+            costs = measure(kernels, lora=lora, turns=options.turns)
+            for cost in costs:
+                pairs = zip(cost.seconds, costs[-1].seconds, strict=True)
+                low, middle, high = statistics.quantiles(own / stock for own, stock in pairs)
+                print(
+                    f"| {'LoRA' if lora else 'Full'} | {cost.step} | {cost.operations:,} | {cost.launches} "
+                    f"| {1000 * statistics.median(cost.seconds):.1f} | {middle:.2f} ({low:.2f} to {high:.2f}) |"
+                )
+    print(f"\nOn the twins, the clipped sum of 550 short texts takes {twins_operations():,} operations.")
 
 
 if __name__ == "__main__":

@@ -4,15 +4,17 @@ import copy
 import re
 import subprocess
 import sys
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
-from experiments import bench_step, gpu_check
+from experiments import bench_step, gpu_check, step_overhead
 from experiments.contenders import CLIP_NORM, opacus_step
 from flip.engine.learner import BackpropLearner
+from flip.kernels.twin import TorchKernels
 from tests.models import CPU, flatten, random_examples, relative_error, small_model, take_gradient
 
 
@@ -38,6 +40,7 @@ def test_opacus_in_micro_batches_forms_flips_clipped_sum(monkeypatch):
     assert relative_error(gradient * len(batch), take_gradient(learner)) < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
 def test_gpu_check_says_that_there_is_no_gpu_and_fails():
     command = ["make", "gpu-check", f"PYTHON={sys.executable}"]
@@ -46,9 +49,9 @@ def test_gpu_check_says_that_there_is_no_gpu_and_fails():
     assert "needs a GPU" in result.stderr
 
 
-@pytest.mark.filterwarnings("ignore:Full backward hook")
-def test_gpu_checks_table_has_a_row_for_every_step(monkeypatch, capsys):
-    pytest.importorskip("opacus")
+@pytest.fixture
+def tiny_workloads(monkeypatch):
+    monkeypatch.setattr("flip.engine.learner.DEFAULT_TOKEN_BUDGET", 32)
     for name, size in bench_step.MODELS.items():
         tiny = replace(
             size, layers=1, width=64, vocabulary=100, batches={"short": (2, 2), "long": (2, 2)}, long_length=(5, 5)
@@ -57,7 +60,32 @@ def test_gpu_checks_table_has_a_row_for_every_step(monkeypatch, capsys):
     monkeypatch.setattr(gpu_check, "REPEATS", 1)
     monkeypatch.setattr(bench_step, "fastest_budget", lambda *_: 8)
     monkeypatch.setattr(bench_step, "peaks_of", lambda _, names, __: dict.fromkeys(names, 1.0))
-    assert gpu_check.benchmark("cpu")
-    rows = re.findall(r"^\| (bert-base|gpt2), .*?\| ([^(|]+)", capsys.readouterr().out, re.MULTILINE)
-    assert [step.strip() for model, step in rows if model == "bert-base"] == 3 * list(bench_step.CONTENDERS)
-    assert sum(model == "gpt2" for model, _ in rows) == len(bench_step.CONTENDERS) - 1
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Full backward hook")
+def test_gpu_checks_table_has_a_row_for_every_step(tiny_workloads, capsys):
+    for peer in ("opacus", "peft"):
+        pytest.importorskip(peer)
+    assert gpu_check.benchmark("cpu") == []
+    rows = Counter(re.findall(r"^\| (bert-base, LoRA|bert-base|gpt2), ", capsys.readouterr().out, re.MULTILINE))
+    steps = len(bench_step.CONTENDERS)
+    assert rows == {"bert-base": 3 * steps, "bert-base, LoRA": steps - 1, "gpt2": steps - 1}
+
+
+@pytest.mark.slow
+def test_gpu_check_fails_when_the_kernels_or_bfloat16_fell_back(tiny_workloads, monkeypatch):
+    monkeypatch.setattr(gpu_check, "WORKLOADS", [("gpt2", "long", "bf16", False)])
+    monkeypatch.setattr("flip.kernels.load_kernels", lambda *_: TorchKernels())
+    monkeypatch.setattr("flip.engine.learner.norms_ignore_neighbours", lambda *_: False)
+    kernels, precision = gpu_check.benchmark("cpu")
+    assert "fell back to its twin" in kernels
+    assert "fell back to fp32" in precision
+
+
+@pytest.mark.slow
+def test_a_step_of_twelve_layers_takes_few_launches_and_about_as_many_operations_as_stock(emulated):
+    with step_overhead.stubbed(emulated):
+        ours, stock = step_overhead.measure(emulated, lora=False, turns=0)
+    assert 0 < ours.launches < 60
+    assert ours.operations < 1.2 * stock.operations

@@ -1,4 +1,4 @@
-// Attention over packed rows of any lengths. torch's kernel needs a call for each length, and is slow on short examples.
+// Attention over packed rows of any lengths. torch's kernel needs a call for each length, and is slow on short ones.
 #include <algorithm>
 #include <cmath>
 #include <vector>
@@ -59,8 +59,8 @@ inline float exponential(float x) {
   x = same_bits<float>(same_bits<uint32_t>(x) & is_normal);
   const float shifted = x * 1.44269504f + kRounder, halvings = shifted - kRounder;
   const float r = x - halvings * 0.693359375f + halvings * 2.12194440e-4f;
-  const float series =
-      1 + r * (1 + r * (1.f / 2 + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720 + r * (1.f / 5040)))))));
+  const float tail = 1.f / 24 + r * (1.f / 120 + r * (1.f / 720 + r * (1.f / 5040)));
+  const float series = 1 + r * (1 + r * (1.f / 2 + r * (1.f / 6 + r * tail)));
   return series * same_bits<float>((same_bits<uint32_t>(shifted) + 127) << 23 & is_normal);
 }
 

@@ -77,8 +77,8 @@ struct Stretches {
 
 // Only the stretch where an id begins adds to its row of the table. The others leave their sums in `partials`.
 template <typename T>
-FLIP_KERNEL add_stretches(float* table, Stretches stretches, const int64_t* order, Matrix<T> grads, const float* factors,
-                          const int64_t* owners, float* partials) {
+FLIP_KERNEL add_stretches(float* table, Stretches stretches, const int64_t* order, Matrix<T> grads,
+                          const float* factors, const int64_t* owners, float* partials) {
   const int64_t stretch = stretches.own(), start = stretch * stretches.length;
   const int64_t end = start + stretches.length < stretches.rows ? start + stretches.length : stretches.rows;
   const int column = stretches.column(), width = stretches.width;

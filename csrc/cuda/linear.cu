@@ -46,9 +46,7 @@ FLIP_TILE_KERNEL(kSide) gram_partials(const __grid_constant__ Layers<T> layers, 
     }
     norm += down == across ? sum : 2 * sum;
   }
-  // Found again, as keeping it through the loop would spill a register.
-  const int again = layers.own();
-  Share(layers.block(again), parts).report(partials + layers.starts[again], norm, row_norms);
+  share.report(partials + layers.starts[number], norm, row_norms);
 }
 
 // A warp takes one example of one layer.

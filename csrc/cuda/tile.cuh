@@ -11,7 +11,7 @@
 namespace flip {
 
 // Left to choose how many blocks are resident, the compiler spills registers to make room for one more.
-#define FLIP_TILE_KERNEL(side) static __global__ __launch_bounds__(kThreads, 128 / side) void
+#define FLIP_TILE_KERNEL(side) static __global__ __launch_bounds__(kThreads, side == 32 ? 3 : 2) void
 
 // The axis that is summed over: columns for X Y^T, rows for X^T Y.
 enum class Over { kColumns, kRows };

@@ -31,7 +31,8 @@ FLIP_KERNEL update_all(float* __restrict__ weights, float* __restrict__ gradient
 }
 
 // The target is read and written once, however many draws there are.
-FLIP_KERNEL add_draws(float* target, int64_t size, int64_t piece, const __grid_constant__ Draws draws, float noise_std) {
+FLIP_KERNEL add_draws(float* target, int64_t size, int64_t piece, const __grid_constant__ Draws draws,
+                      float noise_std) {
   const int64_t place = int64_t{blockIdx.x} * kWarps + warp(), tiles = pieces(piece, kTileSize);
   const int64_t number = place / tiles, tile = place % tiles;
   const int64_t first = number * piece + tile * kTileSize + lane();

@@ -22,7 +22,7 @@ def load_kernels(device: torch.device, dtype: torch.dtype, /) -> Kernels:
     try:
         kernels = build_kernels(device, dtype)
     except (BuildError, OSError) as error:
-        return _twins(str(error))
+        return _twins(str(error), device)
     return without_failures(kernels, check_kernels(kernels))
 
 
@@ -51,7 +51,9 @@ def without_failures(kernels: NativeKernels, checks: list[Check]) -> Kernels:
     if all(check.kernel in failures for check in checks if check.kernel != "add_product"):
         # Perhaps its compiler was too new for the driver. The next run builds it again, with the compiler it finds.
         kernels.library.unlink(missing_ok=True)
-        return _twins(f"no native one passed its check on {kernels.device}: {next(iter(failures.values()))}")
+        return _twins(
+            f"no native one passed its check on {kernels.device}: {next(iter(failures.values()))}", kernels.device
+        )
     for name, failure in failures.items():
         logger.warning(
             "The kernel %s failed its check on %s: %s. Its slower PyTorch twin runs, with the same guarantee",
@@ -63,6 +65,14 @@ def without_failures(kernels: NativeKernels, checks: list[Check]) -> Kernels:
     return kernels
 
 
-def _twins(reason: str) -> Kernels:
-    logger.warning("Using the slower PyTorch kernels, with the same guarantee: %s", reason)
+def advice_for(device: torch.device) -> str:
+    """What to tell a user for whom the twins run, unless they were asked for."""
+    if device.type != "cuda" or os.environ.get("FLIP_KERNELS") == "torch":
+        return ""
+    return "The CUDA kernels need g++, and pip install '.[cuda]' run in flip's folder"
+
+
+def _twins(reason: str, device: torch.device) -> Kernels:
+    notice = f"Using the slower PyTorch kernels, with the same guarantee: {reason}"
+    logger.warning("%s", ". ".join(filter(None, [notice, advice_for(device)])))
     return TorchKernels()

@@ -8,10 +8,10 @@ import shlex
 import shutil
 import subprocess
 import sys
-import sysconfig
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -76,15 +76,16 @@ def _find_compiler() -> list[str]:
 
 
 def find_nvcc() -> list[str]:
-    """The one named in CUDACXX; else CUDA_HOME's, the path's, the toolkit's usual one, or pip's."""
+    """The one named in CUDACXX; else pip's, which matches torch; else CUDA_HOME's, the path's or the usual one."""
     if chosen := shlex.split(os.environ.get("CUDACXX", "")):
         places = chosen[:1]
     else:
-        homes = [os.environ.get("CUDA_HOME"), "/usr/local/cuda", Path(sysconfig.get_path("platlib"), "nvidia", "cu13")]
-        places = [f"{home}/bin/nvcc" if home else "" for home in homes]
-        places.insert(1, "nvcc")
+        packages = getattr(find_spec("nvidia"), "submodule_search_locations", None) or []
+        places = [f"{folder}/cu13/bin/nvcc" for folder in packages]
+        places += [f"{home}/bin/nvcc"] if (home := os.environ.get("CUDA_HOME")) else []
+        places += ["nvcc", "/usr/local/cuda/bin/nvcc"]
     if not (found := next(filter(None, map(shutil.which, places)), None)):
-        raise BuildError("nvcc was not found (install the CUDA toolkit, or name nvcc in CUDACXX)")
+        raise BuildError("nvcc was not found" + (" where CUDACXX says" if chosen else ""))
     # pip's toolkit keeps its libraries in lib, where its nvcc does not look.
     return [found, *chosen[1:], f"-L{Path(found).resolve().parents[1] / 'lib'}"]
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from flip.kernels import build_kernels, without_failures
+from flip.kernels import advice_for, build_kernels, without_failures
 from flip.kernels.build import BuildError
 from flip.kernels.check import Check, Sample, check_kernels, milliseconds
 from flip.kernels.interface import Backend, Kernels
@@ -46,7 +46,9 @@ def diagnose(device: torch.device) -> Diagnosis:
     try:
         native = build_kernels(device, torch.float32)
     except (BuildError, OSError) as error:
-        return Diagnosis(device=name, backend="torch", build_error=str(error))
+        return Diagnosis(
+            device=name, backend="torch", build_error=". ".join(filter(None, [str(error), advice_for(device)]))
+        )
     seconds = time.perf_counter() - start
     checks, examples = check_kernels(native), 64 if device.type == "cuda" else 4
     samples = {dtype: Sample([TIMED_LENGTH] * examples, TIMED_WIDTHS, device, dtype) for dtype in native.matrix_types}

@@ -1,5 +1,6 @@
 import re
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -24,6 +25,7 @@ def test_without_a_compiler_the_twin_runs_and_says_so(compiler, cause, empty_cac
     assert cause in caplog.text
 
 
+@pytest.mark.slow
 def test_two_first_builds_leave_one_library_that_needs_no_compiler_again(empty_cache, monkeypatch):
     with ThreadPoolExecutor(2) as pool:
         built = set(pool.map(build_cpu_library, [None, None]))
@@ -50,6 +52,7 @@ def pretend_card(monkeypatch):
     return torch.device("cuda")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", ["80", "90"])
 def test_every_kernel_compiles_with_no_spills(architecture, nvcc, tmp_path):
     units = sorted((SOURCES / "cuda").glob("*.cu"))
@@ -68,6 +71,7 @@ def test_every_kernel_compiles_with_no_spills(architecture, nvcc, tmp_path):
     assert not re.search(r"\s(atom|red)\.", assembly)
 
 
+@pytest.mark.slow
 def test_a_cuda_library_that_cannot_start_gives_way_to_the_twins(nvcc, pretend_card, empty_cache, caplog):
     assert load_kernels.__wrapped__(pretend_card, torch.float32).backend == "torch"
     assert re.search("slower PyTorch kernels.* no native one passed its check .* failed: .*(CUDA|driver)", caplog.text)
@@ -83,3 +87,16 @@ def test_without_nvcc_the_twins_run_and_say_so(pretend_card, empty_cache, monkey
     monkeypatch.setenv("CUDACXX", "no-such-compiler")
     assert load_kernels.__wrapped__(pretend_card, torch.float32).backend == "torch"
     assert "nvcc was not found" in caplog.text
+    assert "pip install '.[cuda]'" in caplog.text
+
+
+def test_pips_nvcc_comes_before_the_machines(tmp_path, monkeypatch):
+    programs = [tmp_path / home / "bin" / "nvcc" for home in ("nvidia/cu13", "toolkit")]
+    for program in programs:
+        program.parent.mkdir(parents=True)
+        program.touch(mode=0o755)
+    monkeypatch.delenv("CUDACXX", raising=False)
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path / "toolkit"))
+    monkeypatch.delitem(sys.modules, "nvidia", raising=False)
+    monkeypatch.syspath_prepend(tmp_path)
+    assert find_nvcc()[0] == str(programs[0])
