@@ -61,7 +61,7 @@ class Cost:
 def operations(step: Callable[[], None]) -> int:
     with Operations() as counter:
         step()
-    return counter.count
+    return int(counter.count)
 
 
 def narrow_bert() -> Any:

@@ -14,6 +14,7 @@ from flip.kernels.twin import TorchKernels
 from tests.kernels.emulation import SANITIZERS, Emulator
 
 GPU = [pytest.param("gpu", marks=pytest.mark.gpu)] if torch.cuda.is_available() else []
+EMULATED = [pytest.param(name, marks=pytest.mark.slow) for name in ("emulated", *SANITIZERS)]
 
 
 def pytest_configure(config):
@@ -78,7 +79,7 @@ def cuda_kernels(request):
     return request.getfixturevalue(request.param)
 
 
-@pytest.fixture(scope="session", params=["native", "twin", "emulated", *SANITIZERS, *GPU])
+@pytest.fixture(scope="session", params=["native", "twin", *EMULATED, *GPU])
 def any_kernels(request):
     """Tensors for them belong on their `device`."""
     if request.param in SANITIZERS:

@@ -18,6 +18,7 @@ from flip.kernels.twin import TorchKernels
 from tests.models import CPU, flatten, random_examples, relative_error, small_model, take_gradient
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Full backward hook")
 def test_opacus_in_micro_batches_forms_flips_clipped_sum(monkeypatch):
     pytest.importorskip("opacus")

@@ -54,7 +54,7 @@ def _attend_group(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | 
     """Each of the three is examples x heads x length x width. The result is examples x length x heads x width."""
     inputs = [queries, keys, values]
     if mask is not None:
-        inputs.append(mask.to(queries.dtype) if mask.is_floating_point() else mask)
+        inputs.append(mask if mask.dtype in (torch.bool, queries.dtype) else mask.to(queries.dtype))
     function = partial(scaled_dot_product_attention, **options)
     outputs: Tensor = _InFixedOrder.apply(function, *inputs) if queries.dtype == torch.bfloat16 else function(*inputs)
     return outputs.transpose(1, 2)

@@ -18,12 +18,13 @@ from flip.objectives import Objective
 
 # Of a squared norm. Roundings that differ in bfloat16 move one by 1e-4 or more.
 TOLERANCE = 2e-6
+_LONGEST = 1024  # a longer example might not fit on a card that the run itself fits on
 
 
 def made_up_examples(config: Any, tokens: int, objective: Objective) -> Examples:
     """About that many tokens, at all lengths and shortest first. They are public, so what they decide is too."""
     generator = np.random.default_rng(0)
-    longest = max(2, min(config.max_position_embeddings - 2, tokens // 4))
+    longest = max(2, min(_LONGEST, config.max_position_embeddings - 2, tokens // 4))
     lengths = np.geomspace(2, longest, max(4, int(tokens * np.log(longest) / longest))).round().astype(np.int64)
     ids = [generator.integers(config.vocab_size, size=length).tolist() for length in lengths]
     return Examples.from_lists(ids, [[0] * length for length in lengths], objective.blank_labels(len(lengths)))

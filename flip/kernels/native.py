@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from flip.kernels.interface import Backend, LayerNormRows, LinearRows, Noise, Update
-from flip.kernels.ops import open_library
+from flip.kernels.ops import call, open_library
 from flip.kernels.twin import TorchKernels
 
 CPU = torch.device("cpu")
@@ -127,7 +127,7 @@ class NativeKernels(TorchKernels):
         return *self._matrices(queries), *self._matrices(keys, values)
 
     def _call(self, name: str, *arguments: object) -> None:
-        getattr(torch.ops.flip, name).default(str(self.library), *arguments)
+        call(name, str(self.library), self.device, *arguments)
 
     def _partials(self, examples: int, parts: int) -> tuple[Tensor | None, int]:
         """Room for `parts` blocks to share each example. On the CPU one thread takes it whole."""

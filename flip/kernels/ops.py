@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 MATRIX_TYPES = {torch.float32: 0, torch.bfloat16: 1}
 
@@ -56,16 +57,24 @@ def open_library(path: str) -> ctypes.CDLL:
     return library
 
 
+def call(name: str, path: str, device: torch.device, *arguments: Any) -> None:
+    """The dispatcher would copy every list twice, so it is left out unless there is something for it to do."""
+    if device.type == "meta" or is_in_torch_dispatch_mode() or torch._C._autograd._profiler_enabled():
+        getattr(torch.ops.flip, name).default(path, *arguments)
+    else:
+        _run(name, path, *arguments)
+
+
 def _run(name: str, path: str, *arguments: Any) -> None:
     library, first = open_library(path), arguments[0]
     converted = [_FOR_C[kind](value) for kind, value in zip(TYPES[name], arguments, strict=True)]
-    call = partial(getattr(library, f"flip_{name}"), *converted)
+    function = partial(getattr(library, f"flip_{name}"), *converted)
     device = (first if isinstance(first, Tensor) else first[0]).device
     if device.type == "cuda":
         with torch.cuda.device(device):
-            status = call(ctypes.c_void_p(torch.cuda.current_stream().cuda_stream))
+            status = function(ctypes.c_void_p(torch.cuda.current_stream().cuda_stream))
     else:
-        status = call(None)
+        status = function(None)
     if status:
         raise RuntimeError(f"the kernel {name} failed: {library.flip_status_text(status).decode()}")
 

@@ -43,6 +43,8 @@ from tests.models import (
     take_gradient,
 )
 
+pytestmark = pytest.mark.slow
+
 LENGTHS = [5, 1, 40, 13, 5, 17, 2, 12, 9, 30]
 ADAM = OptimizerSettings(name="adam", learning_rate=0.01, momentum=0.9, weight_decay=0.1)
 

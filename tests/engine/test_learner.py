@@ -74,6 +74,7 @@ def test_micro_batches_hold_every_example_once_within_the_budget():
     assert all(examples.lengths[group].sum() <= 35 or len(group) == 1 for group in groups)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("clip_norm", [1e-3, 0.1])
 def test_a_clipped_gradient_is_never_above_the_clip_norm(clip_norm, kernels):
     learner, examples = BackpropLearner(small_model(), CPU, kernels=kernels), random_examples(range(1, 60))
@@ -81,6 +82,7 @@ def test_a_clipped_gradient_is_never_above_the_clip_norm(clip_norm, kernels):
     assert 0.9999 * clip_norm < min(norms) <= max(norms) <= clip_norm
 
 
+@pytest.mark.slow
 def test_adding_one_example_moves_the_sum_by_at_most_the_clip_norm(kernels):
     learner, examples = BackpropLearner(small_model(), CPU, 60, kernels), random_examples(LENGTHS)
     whole = clipped_sum(learner, examples, 0.1)

@@ -63,6 +63,7 @@ def test_noise_has_gaussian_moments_and_tails(kernels):
     assert abs((values.abs() > 4).sum() - expected) < 4 * math.sqrt(expected)
 
 
+@pytest.mark.slow
 def test_the_portable_build_draws_the_same_noise():
     portable, widest = NativeKernels(build_cpu_library("DEFAULT")), NativeKernels(build_cpu_library())
     torch.testing.assert_close(draw(portable, 5000), draw(widest, 5000), atol=1e-5, rtol=0)
