@@ -1,7 +1,6 @@
 """`flip inspect`."""
 
 import logging
-import re
 from collections import Counter
 from pathlib import Path
 from statistics import fmean
@@ -27,10 +26,6 @@ Objective = Annotated[Literal["classes", "multi-label", "score", "next-token"], 
 
 _SHOWN_ROWS = 3
 _SHOWN_CHARACTERS = 100
-_PERSON_NAME = re.compile(
-    r"(\w+ )?(user|customer|client|person|patient|author|member|account|employee|student|reviewer|sender|e ?mail)"
-    r" ?(id|name|number|no|key|address)?|uid|(full |screen )?name"
-)
 
 logger = logging.getLogger(__name__)
 
@@ -95,6 +90,8 @@ def printable(text: str) -> str:
 
 
 def _describe(reading: "Reading") -> dict[str, Any]:
+    from flip.data.files.persons import person_suggestions
+
     objective, names = reading.table.layout.objective, reading.label_names
     sets = [own if isinstance(own, tuple) else (own,) for own in reading.labels] if names else []
     counts = Counter(label for own in sets for label in own)
@@ -108,7 +105,7 @@ def _describe(reading: "Reading") -> dict[str, Any]:
         "repeats": reading.repeats,
         "skipped": sorted(reading.table.faults),
         "rows": [],
-        "warnings": [*reading.notices, *([] if reading.persons else _person_suggestions(reading))],
+        "warnings": [*reading.notices, *person_suggestions(reading)],
     }
     if objective == "score":
         result["scores"] = {
@@ -128,23 +125,6 @@ def _describe(reading: "Reading") -> dict[str, Any]:
             row["label"] = names[reading.labels[index]] if names else reading.labels[index]
         result["rows"].append(row)
     return result
-
-
-def _person_suggestions(reading: "Reading") -> list[str]:
-    """For unused columns that have repeats, and are named as people's identifiers are or hold their addresses."""
-    from flip.data.files.heuristics import name_key
-
-    table, suggestions = reading.table, []
-    for position in sorted(set(table.plain) - {number - 1 for number, _ in reading.columns.values()}):
-        is_named = _PERSON_NAME.fullmatch(name_key(table.header[position]))
-        if is_named or (not table.columnar and re.fullmatch(r"[^\s@]+@[\w-]+\.\S+", table.column(position)[0])):
-            values = list(filter(None, table.column(position)))
-            if 1 < len(set(values)) < len(values):
-                suggestions.append(
-                    f"column {table.describe(position)} seems to name {len(set(values)):,} people, some with several "
-                    f"rows. To protect each person and not only each row, give --person-column {position + 1}"
-                )
-    return suggestions
 
 
 def _print(result: dict[str, Any]) -> None:

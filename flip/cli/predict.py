@@ -14,8 +14,6 @@ from flip.storage import user_path
 
 if TYPE_CHECKING:
     from flip.data.files.reading import Reading
-    from flip.data.files.table import Layout, Table
-    from flip.objectives import Prediction
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +42,7 @@ def predict(
         if (file is None) == (not text) or (file and pair):
             raise InputError("give either a file or --text")
 
+        from flip.data.files.predictions import beside, cells_of, read_texts
         from flip.data.files.table import Layout
         from flip.data.files.writing import check_target, write_table
 
@@ -71,30 +70,17 @@ def predict(
             "probabilities": [each.probabilities for each in predictions],
         }
         if out:
-            write_table(out, *_beside(reading.table, predictions))
+            write_table(out, *beside(reading.table, predictions))
             logger.info("Wrote %d predictions to %s", len(predictions), out)
         elif not as_json:
             for each, *row in zip(predictions, *reading.texts, strict=True):
                 print(
-                    *(f"{cell:.3f}" if isinstance(cell, float) else printable(cell) for cell in [*_cells(each), *row]),
+                    *(
+                        f"{cell:.3f}" if isinstance(cell, float) else printable(cell)
+                        for cell in [*cells_of(each), *row]
+                    ),
                     sep="\t",
                 )
-
-
-def read_texts(path: Path, layout: "Layout", *, pairs: bool | None) -> "Reading":
-    from flip.data.files.reading import read_file
-
-    reading = read_file(path, layout)
-    if pairs and len(reading.texts) == 1:
-        raise InputError(f"the model was trained on pairs: give --text-column and --pair-column for {path}")
-    if pairs is False and len(reading.texts) == 2:
-        raise InputError(f"the model was trained on single texts, but {path} has pairs: give --text-column alone")
-    # Both shift later predictions against the file's lines.
-    if (table := reading.table).joined:
-        table.notices.append(f"quotes join several lines into one row at {table.places(table.joined)}")
-    if table.blank:
-        table.notices.append(f"no text, and so no prediction, for {table.places(sorted(table.blank))}")
-    return reading
 
 
 def _typed(texts: list[str] | None, pairs: list[str] | None) -> "Reading":
@@ -110,22 +96,3 @@ def _typed(texts: list[str] | None, pairs: list[str] | None) -> "Reading":
     table = Table("--text", Layout(objective="next-token"), unit="number", numbers=range(1, len(columns[0]) + 1))
     table.header, table.column = ("text", "pair")[: len(columns)], columns.__getitem__
     return read_examples(table)
-
-
-def _cells(prediction: "Prediction") -> list[str | float]:
-    if isinstance(prediction.label, list):
-        return ["; ".join(prediction.label)]
-    likeliest = sorted(prediction.probabilities.values())[-1:]
-    return [prediction.label, *(round(probability, 4) for probability in likeliest)]
-
-
-def _beside(table: "Table", predictions: "list[Prediction]") -> tuple[list[str], list[list[str | float]]]:
-    """The table's names and rows with the predictions added. No two columns share a name."""
-    given = [table.name(position) or f"column {position + 1}" for position in table.positions]
-    names: list[str] = []
-    for name in [*given, *["prediction", "probability"][: len(_cells(predictions[0]))]]:
-        while name in names:
-            name += "_"
-        names.append(name)
-    rows = zip(predictions, *map(table.column, table.positions), strict=True)
-    return names, [[*cells, *_cells(prediction)] for prediction, *cells in rows]

@@ -71,15 +71,12 @@ def sweep(
 
 def _request(file: Path | None, flags: dict[str, Any], epsilons: str | None, public: bool) -> "Sweep":
     """With no settings but its folder, a stored sweep goes on with its own."""
-    from flip.federation.sweep import USUAL_EPSILONS, Sweep, holds_a_sweep
+    from flip.federation.sweep import USUAL_EPSILONS, Sweep, holds_a_sweep, parse_epsilons
     from flip.runs.index import new_run_name
 
     if stray := {"epsilon", "no_privacy"} & flags.keys():
         raise InputError(f"{min(stray)} is set, but a sweep takes its budgets from --epsilons")
-    try:
-        budgets = [] if epsilons is None else list(map(float, epsilons.split(",")))
-    except ValueError:
-        raise InputError(f"epsilons is {epsilons!r}: give numbers with commas, such as 1,3,8") from None
+    budgets = [] if epsilons is None else parse_epsilons(epsilons)
     config = flip.RunConfig.from_file(file, **flags) if file else flip.RunConfig(**flags)
     path = user_path(config.out or Path("runs") / f"{new_run_name(config)}-sweep")
     if not holds_a_sweep(path):

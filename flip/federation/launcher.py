@@ -2,23 +2,30 @@
 
 import fcntl
 import json
+import os
+import signal
 import subprocess
 import sys
 from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
+from typing import Literal, get_args
 
 from filelock import FileLock
 
 from flip.config import RunConfig
 from flip.errors import RunError
+from flip.federation.sweep import Sweep
 from flip.runs.control import RunControl
 from flip.runs.folder import RunFolder
+from flip.runs.summary import Summary
 from flip.storage import is_locked, replace_text, state_home
+
+Kind = Literal["run", "sweep"]
 
 
 class Launch:
-    """The process behind one run folder. Its terminal output may hold clients' errors, so it is kept privately."""
+    """The process behind a run or a sweep. Its terminal output may hold clients' errors, so it is kept privately."""
 
     def __init__(self, run: Path) -> None:
         self.run = run.expanduser().resolve()
@@ -27,19 +34,23 @@ class Launch:
         self._result = self._folder / "result.json"
 
     def start(self, config: RunConfig) -> None:
-        """Only the first call for a folder starts anything."""
-        _launches().mkdir(mode=0o700, parents=True, exist_ok=True)
-        with suppress(FileExistsError):
-            self._folder.mkdir()
-            settings = self._folder / "settings.toml"
-            settings.write_text(config.to_toml(), encoding="utf-8")
-            command = ["submit", str(config.deployment)] if config.deployment else ["simulate"]
-            self._spawn(*command, str(settings), f"--out={self.run}")
+        self._start(config, "run", *(["submit", str(config.deployment)] if config.deployment else ["simulate"]))
+
+    def start_sweep(self, sweep: Sweep) -> None:
+        """The caller has had its total agreed to."""
+        epsilons = f"--epsilons={','.join(map(repr, sweep.epsilons))}"
+        self._start(sweep.config, "sweep", "sweep", epsilons, "--public" if sweep.public else "--yes")
 
     def resume(self) -> None:
-        _launches().mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._folder.mkdir(exist_ok=True)
-        self._spawn("resume", str(self.run))
+        self._spawn("run", "resume", str(self.run))
+
+    def resume_sweep(self) -> None:
+        self._spawn("sweep", "sweep", f"--out={self.run}", "--yes")
+
+    def interrupt(self) -> None:
+        """As Ctrl-C would."""
+        if self.is_alive():
+            os.kill(int((self._folder / "process").read_text()), signal.SIGTERM)
 
     def stop(self) -> None:
         """A running run stops after its next step, and a paused one at once."""
@@ -57,10 +68,27 @@ class Launch:
     def is_alive(self) -> bool:
         return is_locked(self.log)
 
+    def status(self, summary: Summary) -> str:
+        """The summary's, or one that only the process tells: "resuming", or "interrupted" if it was killed."""
+        if summary.status in ("running", "completed"):
+            return summary.status
+        if self.is_alive():
+            return "resuming"
+        stored = RunFolder(self.run).read_summary()
+        return "interrupted" if stored and stored.status in ("planned", "running") else summary.status
+
+    def warnings(self) -> list[str]:
+        """Those that the process printed. They may be computed from private rows."""
+        lines = self.log.read_text(errors="replace").splitlines() if self.log.exists() else []
+        return list(dict.fromkeys(line.removeprefix("Warning: ") for line in lines if line.startswith("Warning: ")))
+
     def failure(self) -> str | None:
         """Why the last process gave up, which a run folder cannot say if it was never made or never opened."""
         if self.is_alive() or not self._result.exists():
             return None
+        status = self.run / "status.json"
+        if status.exists() and status.stat().st_mtime_ns > self._result.stat().st_mtime_ns:
+            return None  # the run has moved on since
         try:
             error: str | None = json.loads(self._result.read_bytes()).get("error")
         except ValueError:
@@ -70,31 +98,51 @@ class Launch:
         return error
 
     def forget(self) -> None:
-        (self._folder / "run").unlink(missing_ok=True)
+        for kind in get_args(Kind):
+            (self._folder / kind).unlink(missing_ok=True)
 
-    def _spawn(self, *arguments: str) -> None:
+    def _start(self, config: RunConfig, kind: Kind, *command: str) -> None:
+        """Only the first call for a folder starts anything."""
+        _launches().mkdir(mode=0o700, parents=True, exist_ok=True)
+        with suppress(FileExistsError):
+            self._folder.mkdir()
+            settings = self._folder / "settings.toml"
+            settings.write_text(config.to_toml(), encoding="utf-8")
+            self._spawn(kind, *command, str(settings), f"--out={self.run}")
+
+    def _spawn(self, kind: Kind, *arguments: str) -> None:
+        _launches().mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._folder.mkdir(exist_ok=True)
         with FileLock(self._folder / "spawning"), self.log.open("ab") as log:
             if self.is_alive():
                 return
             fcntl.flock(log, fcntl.LOCK_EX)  # the child inherits it, and holds it for as long as it lives
             with self._result.open("wb") as result:
-                subprocess.Popen(
+                process = subprocess.Popen(
                     [sys.executable, "-P", "-m", "flip", *arguments, "--json"],
                     stdin=subprocess.DEVNULL,
                     stdout=result,
                     stderr=log,
                     start_new_session=True,
                 )
-            replace_text(self._folder / "run", str(self.run))
+            replace_text(self._folder / "process", str(process.pid))
+            replace_text(self._folder / kind, str(self.run))
 
 
 def unborn_runs() -> list[Path]:
     """Launches that are still preparing, or that failed before they made a folder; newest first."""
-    notes = sorted(_launches().glob("*/run"), key=lambda note: note.stat().st_mtime, reverse=True)
+    return [each.run for each in _unsettled("run") if not RunFolder(each.run).holds_a_run()]
+
+
+def launched_sweeps() -> list[Path]:
+    """Those that are running, or that failed."""
+    return [each.run for each in _unsettled("sweep")]
+
+
+def _unsettled(kind: Kind) -> list[Launch]:
+    notes = sorted(_launches().glob(f"*/{kind}"), key=lambda note: note.stat().st_mtime, reverse=True)
     launches = (Launch(Path(note.read_text(encoding="utf-8"))) for note in notes)
-    return [
-        each.run for each in launches if not RunFolder(each.run).holds_a_run() and (each.is_alive() or each.failure())
-    ]
+    return [each for each in launches if each.is_alive() or each.failure()]
 
 
 def _launches() -> Path:

@@ -4,6 +4,7 @@ import json
 import math
 import shutil
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -19,7 +20,7 @@ from flip.federation.lifecycle import resume, simulate
 from flip.federation.resolve import ResolvedRun, resolve
 from flip.runs.folder import RunFolder
 from flip.runs.quality import Interval, Verdict
-from flip.storage import exclusive, replace_text, user_path
+from flip.storage import exclusive, is_locked, replace_text, user_path
 
 USUAL_EPSILONS = (1.0, 3.0, 8.0)
 MOST_POINTS = 200
@@ -83,7 +84,7 @@ class Sweep:
             raise Damage(f"{path / _REQUEST} is damaged: restore it from a copy") from None
 
     def points(self) -> list[Point]:
-        clients = self._federation.config.clients
+        clients = self.federation.config.clients
         budgets: list[float | None] = [*self.epsilons, *[None] * self.public]
         alone = range(1, clients + 1) if clients > 1 else ()
         points = [Point(client, epsilon) for client in (None, *alone) for epsilon in budgets]
@@ -99,7 +100,7 @@ class Sweep:
     def cost(self) -> tuple[float, float]:
         """The epsilon and delta that the points not yet begun add for one row or person. Clients share no rows."""
         new = [point for point in self.points() if point.epsilon and not self._folder(point).holds_a_run()]
-        clients = range(1, self._federation.config.clients + 1)
+        clients = range(1, self.federation.config.clients + 1)
         spent = [[point.epsilon or 0 for point in new if point.client in (None, client)] for client in clients]
         return max(map(math.fsum, spent)), max(map(len, spent)) * self.config.delta
 
@@ -109,6 +110,7 @@ class Sweep:
         return (
             f"This sweep spends epsilon {epsilon:g} at delta {formatting.small_up(delta)} in all, on top of any "
             f"earlier runs. Each {self.config.unit} is trained on at every budget{twice}."
+            + " The noise is shared, so that assumes that few clients collude." * self.config.secure_aggregation
         )
 
     def run(self, on_point: Callable[[Point], None] = lambda point: None) -> list[Row]:
@@ -127,6 +129,12 @@ class Sweep:
                 # Each would hold a copy of the encoder. flip export writes it again.
                 shutil.rmtree(folder.path / "model", ignore_errors=True)
         return self.rows()
+
+    def has_settings_of(self, other: "Sweep") -> bool:
+        return self._settings() == other._settings()
+
+    def is_busy(self) -> bool:
+        return is_locked(self.path / ".lock")
 
     def size(self) -> int:
         """The number of points of a stored sweep, which needs no data to tell."""
@@ -168,12 +176,13 @@ class Sweep:
         return load_task(self.config)
 
     @cached_property
-    def _federation(self) -> ResolvedRun:
-        return resolve(self.config.replace(epsilon=self.epsilons[0]), self._task)
+    def federation(self) -> ResolvedRun:
+        """At the largest budget."""
+        return resolve(self.config.replace(epsilon=self.epsilons[-1]), self._task)
 
     def _config_at(self, point: Point) -> RunConfig:
         """All points have the federation's model, and so share its cached features, and its way of scoring."""
-        whole = self._federation.config
+        whole = self.federation.config
         config = self.config.replace(
             model=whole.model, scoring=whole.scoring, name=f"{self.path.name[:150]}/{point.name}"
         )
@@ -193,10 +202,26 @@ class Sweep:
         if self.config.scoring == "server" and self.config.has_own_data and not self.config.eval_data:
             raise InputError("scoring is 'server', which needs public rows: give --eval-data, or leave scoring out")
         if holds_a_sweep(self.path):
-            if self.read(self.path)._settings() != self._settings():
+            if not self.has_settings_of(self.read(self.path)):
                 raise InputError(f"out is {self.path}, which holds a sweep with other settings: choose another folder")
         else:
             RunFolder(self.path).check_vacant()
+
+
+def parse_epsilons(text: str) -> list[float]:
+    try:
+        return list(map(float, text.split(",")))
+    except ValueError:
+        raise InputError(f"epsilons is {text!r}: give numbers with commas, such as 1,3,8") from None
+
+
+def sweeps_in(directory: Path) -> list[Sweep]:
+    """Those that can be read, newest first."""
+    sweeps = []
+    for request in sorted(directory.glob(f"*/{_REQUEST}"), key=lambda file: -file.stat().st_mtime):
+        with suppress(Damage):
+            sweeps.append(Sweep.read(request.parent))
+    return sweeps
 
 
 def holds_a_sweep(path: Path) -> bool:

@@ -1,10 +1,13 @@
 """How runs differ from each other."""
 
+from collections import Counter
+from datetime import datetime
+from pathlib import Path
 from typing import Any
 
-from flip.runs.folder import Run
+from flip.runs.folder import Run, RunFolder
 
-_WITHOUT_EFFECT = {"out", "dry_run", "pause", "glue_dir", "token_budget"}
+_WITHOUT_EFFECT = {"out", "name", "report_to", "dry_run", "pause", "glue_dir", "token_budget"}
 _PRIVACY = {"epsilon", "delta", "clip_norm", "accountant", "sampler", "adjacency", "clipping", "noise", "bands"}
 
 
@@ -19,13 +22,15 @@ def differences(runs: list[Run]) -> dict[str, list[Any]]:
     }
 
 
-def variant_names(runs: list[Run]) -> list[str]:
-    """A name for each run that its repeats, and the same settings at another epsilon, share."""
-    differing = {name: values for name, values in differences(runs).items() if name not in ("seed", "epsilon")}
-    return [
-        ", ".join(f"{name} {values[index]}" for name, values in differing.items()) or "private runs"
-        for index in range(len(runs))
-    ]
+def titles(runs: list[Run]) -> dict[Path, str]:
+    """For each run's folder: its name, or else its data and budget, and when it began. No two are the same."""
+    plain = {run.path: _title(run) for run in runs}
+    counts = Counter(plain.values())
+    names = Counter(path.name for path in plain)
+    return {
+        path: title if counts[title] == 1 else f"{title}, {path.name if names[path.name] == 1 else path}"
+        for path, title in plain.items()
+    }
 
 
 def incomparable(runs: list[Run]) -> list[str]:
@@ -36,9 +41,20 @@ def incomparable(runs: list[Run]) -> list[str]:
         reasons.append(f"Delta differs ({', '.join(sorted(deltas))}), so equal epsilons are not equal guarantees.")
     if len(kinds := {str(each.adjacency) for each in private}) > 1:
         reasons.append(f"Adjacency differs ({', '.join(sorted(kinds))}), so these epsilons measure different things.")
+    if len({each.unit for each in private}) > 1:
+        reasons.append("Some runs protect rows and others persons, so these epsilons measure different things.")
+    if len({each.colluders for each in private}) > 1:
+        reasons.append("The runs differ in how many clients may collude, so their epsilons rest on different trust.")
     if len({run.config.data_name for run in runs}) > 1:
         reasons.append("The data differs, so the scores come from different evaluation sets.")
     return reasons
+
+
+def _title(run: Run) -> str:
+    config, began = run.config, datetime.fromtimestamp(RunFolder(run.path).started_at())
+    budget = max(config.budget(client).epsilon for client in range(1, config.clients + 1))
+    privacy = "no privacy" if config.no_privacy else f"epsilon {budget:g}"
+    return f"{config.name or run.summary.task}, {privacy} ({began:%d %b %H:%M})"
 
 
 def _settings(run: Run) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Charts. Each takes rows whose keys are the titles of its axes and its legend."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import altair as alt
@@ -7,28 +8,26 @@ import streamlit as st
 
 Rows = list[dict[str, Any]]
 
-_HEIGHT = 300
-TALL = 420  # leaves room for a legend of long names
-_LEGEND = alt.Legend(orient="top", titleOrient="left", labelLimit=280, symbolLimit=24)
-_LONG_LEGEND = alt.Legend(orient="bottom", columns=1, labelLimit=480, symbolLimit=8)
+_HEIGHT = 280
 
 
 def lines(
-    rows: Rows, x: str, y: str, series: str, *, from_zero: bool = True, log_x: bool = False, height: int = _HEIGHT
+    rows: Rows, x: str, y: str, series: str, *, from_zero: bool = True, log_x: bool = False, order: Sequence[str] = ()
 ) -> None:
-    legend = _LONG_LEGEND if max(len(str(row[series])) for row in rows) > 20 else _LEGEND
+    """Charts that are given the same `order` of their series give each the same colour."""
     values = sorted({row[x] for row in rows})
     axis = alt.Axis(format="d", values=values) if len(values) <= 12 else alt.Axis(format="d")
+    scale = alt.Scale(type="log" if log_x else "linear", nice=False, zero=False, padding=12)
     _show(
         _base(rows)
         .mark_line(point=len(values) <= 30)
         .encode(
-            alt.X(f"{x}:Q", axis=axis, scale=alt.Scale(type="log" if log_x else "linear", nice=False, zero=False)),
+            alt.X(f"{x}:Q", axis=axis, scale=scale),
             alt.Y(f"{y}:Q", scale=alt.Scale(zero=True) if from_zero else _around([row[y] for row in rows])),
-            alt.Color(f"{series}:N", legend=legend, sort=None),
-            tooltip=[f"{series}:N", f"{x}:Q", f"{y}:Q"],
+            _colour(series, order),
+            tooltip=[f"{series}:N", f"{x}:Q", alt.Tooltip(f"{y}:Q", format=".3f")],
         ),
-        height,
+        order,
     )
 
 
@@ -41,46 +40,52 @@ def spending(rows: Rows) -> None:
         .encode(
             alt.X("Client:O", axis=alt.Axis(labelAngle=0, labelOverlap=True)),
             alt.Y("Epsilon:Q", stack=None),
-            alt.Color("Part:N", scale=parts, legend=_LEGEND, title=None),
+            alt.Color("Part:N", scale=parts, legend=alt.Legend(orient="top"), title=None),
             tooltip=["Client:O", "Part:N", "Epsilon:Q"],
         )
     )
 
 
-def trade_off(rows: Rows, y: str, baselines: dict[str, float]) -> None:
-    """A point for each private run, a bar over the range of repeats, and a dashed line for no privacy."""
-    x = alt.X(
-        "Epsilon:Q", scale=alt.Scale(type="log", padding=40, nice=False), title="Epsilon spent (logarithmic scale)"
+def trade_off(rows: Rows, y: str, series: str, order: Sequence[str]) -> None:
+    """A point for each row, with a bar from its Low to its High. A row with no Epsilon is a dashed line."""
+    private = [row for row in rows if row["Epsilon"]]
+    ticks = sorted({float(f"{row['Epsilon']:.2g}") for row in private}) or [1]
+    scale = alt.Scale(type="log", domain=[ticks[0] / 1.3, ticks[-1] * 1.3], nice=False)
+    x = alt.X("Epsilon:Q", scale=scale, axis=alt.Axis(values=ticks, format="~g"))
+    scores = [value for row in rows for value in (row[y], row["Low"], row["High"])]
+    score, colour = alt.Y(f"{y}:Q", scale=_around(scores), title=y), _colour(series, order)
+    tooltip = [alt.Tooltip(f"{series}:N"), alt.Tooltip("Epsilon:Q", format=".3~g"), alt.Tooltip(f"{y}:Q", format=".3f")]
+    baselines = _base([row for row in rows if not row["Epsilon"]])
+    _show(
+        alt.layer(
+            _base(private).mark_line(point=alt.OverlayMarkDef(size=70)).encode(x, score, colour, tooltip=tooltip),
+            _base(private).mark_rule(opacity=0.4, strokeWidth=3).encode(x, alt.Y("Low:Q"), alt.Y2("High:Q"), colour),
+            baselines.mark_rule(strokeDash=[6, 4], strokeWidth=2).encode(score, colour),
+        ),
+        order,
     )
-    score = alt.Y(f"{y}:Q", scale=_around([row[y] for row in rows] + list(baselines.values())), title=y)
-    colour = alt.Color("Settings:N", legend=_LONG_LEGEND)
-    layers = [
-        _base(rows)
-        .mark_circle(size=90, opacity=0.9)
-        .encode(x, score, colour, tooltip=["Run:N", "Epsilon:Q", f"{y}:Q"]),
-        _base(rows).mark_rule().encode(x, alt.Y(f"min({y}):Q", title=y), alt.Y2(f"max({y}):Q"), colour),
-    ]
-    if baselines:
-        levels = _base([{y: level, "Settings": name} for name, level in baselines.items()])
-        layers.append(levels.mark_rule(strokeDash=[6, 4], strokeWidth=2).encode(score, colour))
-    _show(alt.layer(*layers), TALL)
+
+
+def metric_title(name: str) -> str:
+    return name.replace("_", " ").capitalize().replace(" f1", " F1")
+
+
+def _colour(series: str, order: Sequence[str]) -> alt.Color:
+    if not order:
+        return alt.Color(f"{series}:N", legend=alt.Legend(orient="top", titleOrient="left"), sort=None)
+    legend = alt.Legend(orient="bottom", columns=1, labelLimit=480, title=None, symbolOpacity=1)
+    return alt.Color(f"{series}:N", legend=legend, scale=alt.Scale(domain=list(order)))
 
 
 def _around(scores: list[float]) -> alt.Scale:
-    """In whole fives, so that one point or a flat line still gets a readable axis."""
-    return alt.Scale(
-        domain=[5 * (min(scores) // 5), min(100, 5 * (max(scores) // 5 + 1))] if min(scores) < 100 else [95, 100]
-    )
+    """In whole twentieths, so that one point or a flat line still gets a readable axis."""
+    low, high = (20 * min(scores) // 1) / 20, (20 * max(scores) // 1 + 1) / 20
+    return alt.Scale(domain=[min(low, 0.95), min(high, 1)] if max(scores) <= 1 else [low, high])
 
 
 def _base(rows: Rows) -> Any:
     return alt.Chart(alt.InlineData(values=rows))
 
 
-def _show(chart: Any, height: int = _HEIGHT) -> None:
-    st.altair_chart(chart.properties(height=height), width="stretch")
-
-
-def metric_title(name: str) -> str:
-    """Scores are shown as percentages, as GLUE does."""
-    return f"{name.replace('_', ' ').capitalize()} (%)"
+def _show(chart: Any, legend: Sequence[str] = ()) -> None:
+    st.altair_chart(chart.properties(height=_HEIGHT + 24 * len(legend)), width="stretch")

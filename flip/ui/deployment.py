@@ -1,47 +1,16 @@
-"""A deployment in the panel: its sites, their budgets, and launching on them."""
+"""A deployment in the panel: its sites, their budgets, and what would keep them from a run."""
 
-import os
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import streamlit as st
 
 from flip.config import RunConfig
-from flip.federation.launcher import Launch
-from flip.federation.resolve import ResolvedRun
-from flip.formatting.document import markdown_text
-from flip.ui.parts import explaining
+from flip.ui.request import Unanswered
 
 if TYPE_CHECKING:
     from flip.federation.roster import SiteStatus
-
-# Of a simulation alone. `data` is a private file here, and flip submit would evaluate on it with no noise.
-_NOT_FOR_SITES = {"data", "clients", "partition", "dirichlet_alpha", "max_examples", "client_column", "engine"}
-
-
-def offer(config: RunConfig, planned: ResolvedRun, folder_for: Callable[[RunConfig], Path]) -> None:
-    """The planned run once more, on the sites of a deployment whose server is this machine."""
-    usual = os.environ.get("FLIP_DEPLOYMENT", "")
-    with st.expander("Run on a deployment's sites", expanded=bool(usual)), explaining():
-        given = st.text_input("The server's folder", usual, key="deployment", placeholder="fed/server").strip()
-        if not given:
-            st.caption("flip deploy init makes it, and flip server must be running on this machine.")
-            return
-        server = Path(given).expanduser().absolute()
-        sites = show_sites(
-            server, ask=st.button("Ask the sites", help="For their sizes and budgets. It spends nothing.")
-        )
-        config = for_sites(config, planned, server, len(sites))
-        obstacles = [text for client, site in enumerate(sites, start=1) if (text := _obstacle(config, client, site))]
-        for obstacle in obstacles:
-            st.warning(markdown_text(obstacle))
-        st.caption("Each site trains on its own rows and sets its own noise, so the sizes above do not apply.")
-        st.code(config.to_command(), language=None, wrap_lines=True)
-        if st.button("Launch on these sites", disabled=not (sites and all(site.connected for site in sites))):
-            Launch(folder := folder_for(config)).start(config)
-            st.session_state["chosen_run"] = str(folder)
-            st.switch_page("views/run.py")
 
 
 def show_sites(server: Path, *, ask: bool = False) -> list["SiteStatus"]:
@@ -54,24 +23,24 @@ def show_sites(server: Path, *, ask: bool = False) -> list["SiteStatus"]:
     return sites
 
 
-def for_sites(config: RunConfig, planned: ResolvedRun, server: Path, sites: int) -> RunConfig:
-    settings = config.model_dump(exclude_unset=True, exclude=_NOT_FOR_SITES)
-    if config.data:
-        settings |= {"labels": planned.task.label_names}
-    return RunConfig(**settings, deployment=server, clients=max(1, sites))
+def on_sites(config: RunConfig, sites: list["SiteStatus"]) -> tuple[RunConfig, list[int]]:
+    """The run for all of these sites, with their sizes. It protects persons if every site can."""
+    said = [site.last_status.said for site in sites if site.last_status]
+    if not sites or len(said) < len(sites):
+        raise Unanswered("Ask the sites for their sizes and budgets. The server and every site must be running.")
+    if all(each.unit == "person" for each in said):
+        config = config.replace(person_column="person")
+    return config.replace(sites=tuple(site.name for site in sites)), [each.examples for each in said]
 
 
-def _obstacle(config: RunConfig, client: int, site: "SiteStatus") -> str | None:
-    if site.connected is False:
-        return f"Site {site.name} is not connected. flip submit can go on without it, with --sites or --quorum."
-    if site.last_status and (config.batch_size or 0) > site.last_status.said.examples:
-        return f"Site {site.name} has only {site.last_status.said.examples:,} examples: lower the batch size."
-    if site.last_status is None or config.no_privacy:
-        return None
-    said, wanted = site.last_status.said, config.budget(client)
-    if wanted.epsilon > said.epsilon_left or wanted.delta > said.delta_left:
-        left = f"epsilon {said.epsilon_left:g} and delta {said.delta_left:g}"
-        return f"Site {site.name} would refuse: its budget has {left} left."
-    if config.adjacency != said.adjacency:
-        return f"Site {site.name} would refuse: it keeps its account under adjacency {said.adjacency}."
-    return None
+def obstacles(config: RunConfig, sites: list["SiteStatus"]) -> Iterator[str]:
+    for client, site in enumerate(sites, start=1):
+        if not site.connected:
+            yield f"Site {site.name} is not connected."
+        elif site.last_status and not config.no_privacy:
+            said, wanted = site.last_status.said, config.budget(client)
+            if wanted.epsilon > said.epsilon_left or wanted.delta > said.delta_left:
+                left = f"epsilon {said.epsilon_left:g} and delta {said.delta_left:g}"
+                yield f"Site {site.name} would refuse: its budget has {left} left."
+            elif config.adjacency != said.adjacency:
+                yield f"Site {site.name} would refuse: it keeps its account under adjacency {said.adjacency}."

@@ -1,19 +1,44 @@
-"""What several pages show. Text from settings and files goes through `markdown_text` or into plain cells."""
+"""What several pages show. Text from settings and files goes through `plain` or into plain cells."""
 
+import logging
 import os
-from collections import Counter
-from collections.abc import Iterator
+import threading
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import streamlit as st
 
 from flip.errors import InputError, RunError
+from flip.federation.launcher import unborn_runs
+from flip.federation.sweep import holds_a_sweep
 from flip.formatting.document import markdown_text
+from flip.report.comparison import titles
+from flip.runs.folder import RunFolder
+from flip.runs.index import known_runs, notes
+from flip.runs.totals import Survey
+from flip.ui.request import Unanswered
+from flip.ui.words import in_page_words
+
+_SECONDS_BETWEEN_LOOKS = 1.5
 
 
 def runs_directory() -> Path:
-    return Path(os.environ.get("FLIP_RUNS_DIR", "runs")).absolute()
+    return Path(os.environ.get("FLIP_RUNS_DIR", "runs")).resolve()
+
+
+def survey() -> Survey:
+    return Survey.of(known_runs(runs_directory()))
+
+
+def plain(message: object) -> str:
+    """One of flip's messages as Markdown that shows as it is written."""
+    return "  \n".join(map(markdown_text, in_page_words(str(message)).splitlines()))
+
+
+def facts(rows: dict[str, str]) -> None:
+    st.table({name: markdown_text(value) for name, value in rows.items()}, border="horizontal")
 
 
 @contextmanager
@@ -22,33 +47,89 @@ def explaining() -> Iterator[None]:
     try:
         yield
     except (InputError, RunError, OSError) as error:
-        st.error("  \n".join(map(markdown_text, str(error).splitlines())))
+        (st.info if isinstance(error, Unanswered) else st.error)(plain(error))
 
 
-def names_of(paths: list[Path]) -> dict[Path, str]:
-    """The folder's name, or its whole path where two share one."""
-    counts = Counter(path.name for path in paths)
-    return {path: path.name if counts[path.name] == 1 else str(path) for path in paths}
+@contextmanager
+def collected_warnings() -> Iterator[list[str]]:
+    """Those that a command would print. Each browser tab has a thread of its own."""
+    warnings: list[str] = []
+    handler, thread = logging.NullHandler(logging.WARNING), threading.get_ident()
+
+    def collect(record: logging.LogRecord) -> bool:
+        if record.thread == thread:
+            warnings.append(record.getMessage())
+        return True
+
+    handler.handle = collect  # type: ignore[method-assign]
+    logging.getLogger("flip").addHandler(handler)
+    try:
+        yield warnings
+    finally:
+        logging.getLogger("flip").removeHandler(handler)
 
 
-def choose_run(paths: list[Path]) -> Path | None:
+@contextmanager
+def following(state: Callable[[], object]) -> Iterator[None]:
+    """Draws the page again whenever `state` gives something else than it did before the block."""
+    before = state()
+    yield
+    drawn = time.monotonic()
+
+    @st.fragment(run_every=_SECONDS_BETWEEN_LOOKS)
+    def look() -> None:
+        if time.monotonic() - drawn > _SECONDS_BETWEEN_LOOKS / 2 and state() != before:
+            st.rerun()
+
+    look()
+
+
+def run_paths() -> list[Path]:
+    """With runs that are still starting, and those that have lost their settings. Sweeps have their own page."""
+    known = [folder.path for folder in known_runs(runs_directory())]
+    damaged = [note.path for note in notes().values() if RunFolder(note.path).has_status()]
+    return [path for path in dict.fromkeys([*unborn_runs(), *known, *damaged]) if not holds_a_sweep(path.parent)]
+
+
+def choose_run(title: str, known: Survey) -> Path | None:
     """The choice is in the address too, so that it survives a reload."""
+    paths, named = run_paths(), titles(known.runs)
+    heading, picker = st.columns([1, 2], vertical_alignment="bottom")
+    heading.header(title, anchor=False)
+    wanted = st.session_state.get("chosen_run") or st.query_params.get("run")
+    names = {str(path): named.get(path, str(path)) for path in paths}
+    if wanted and wanted not in names:
+        st.error(f"There is no run at {markdown_text(wanted)}. It may have been moved or deleted.")
     if not paths:
         invite_a_first_run()
         return None
-    names = {str(path): name for path, name in names_of(paths).items()}
-    wanted = st.session_state.get("chosen_run") or st.query_params.get("run")
-    if st.session_state.get("run_picker") != wanted or wanted not in names:
-        st.session_state["run_picker"] = wanted if wanted in names else str(paths[0])
-
-    def remember() -> None:
-        st.session_state["chosen_run"] = st.session_state["run_picker"]
-
-    chosen = st.selectbox("Run", list(names), format_func=names.__getitem__, key="run_picker", on_change=remember)
+    wanted = wanted or str(paths[0])
+    st.session_state["run_picker"] = wanted if wanted in names else None
+    chosen = picker.selectbox(
+        "Run",
+        list(names),
+        index=None,
+        format_func=names.__getitem__,
+        key="run_picker",
+        on_change=lambda: st.session_state.update(chosen_run=st.session_state["run_picker"]),
+        label_visibility="collapsed",
+        placeholder="Choose a run",
+    )
+    if chosen is None:
+        return None
     st.session_state["chosen_run"] = st.query_params["run"] = chosen
+    if (folder := RunFolder(Path(chosen))).has_status() and not folder.holds_a_run():
+        st.error(
+            f"{markdown_text(chosen)} has lost its config.json: restore it from a copy. What it spent still counts."
+        )
+        return None
     return Path(chosen)
 
 
 def invite_a_first_run() -> None:
-    st.info("There are no runs yet. Launch one from the Plan page, or with `flip simulate` in a terminal.")
-    st.page_link("views/plan.py", label="Plan a run", icon=":material/arrow_forward:")
+    st.info("There are no runs yet. Launch one from the Plan page.")
+    link("plan", "Plan a run")
+
+
+def link(page: str, text: str) -> None:
+    st.page_link(f"views/{page}.py", label=text, icon=":material/arrow_forward:")

@@ -1,228 +1,121 @@
-"""The questions of the Plan page. Every key starts with `plan_`, which keeps the answers across pages."""
+"""The Plan page's questions about privacy and the federation, and every other run option behind a fold."""
 
-from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any, get_args
+from typing import get_args
 
 import streamlit as st
 
-from flip.config import DEFAULT_BATCH_SIZE, DEFAULT_DELTA, DEFAULT_EPSILON, Partition, RunConfig, TaskName
-from flip.engine.recipe import DEFAULT_LORA_RANK, DEFAULT_REPEATS, Clipping, Head, LearnerName, Precision, TrainMode
+from flip.config import DEFAULT_EPSILON, OPTIONS, RunConfig
+from flip.config.options import Group
 from flip.errors import InputError
-from flip.mechanism import ADJACENCIES_OF, MAX_BANDS, Accountant, NoiseName, Sampler
+from flip.formatting.document import markdown_text
 from flip.report import glossary
+from flip.ui import data_form, draft, request
+from flip.ui.words import label
 
-OWN_FILE = "own file"
-_TASK_NAMES = {"demo": "Demo (synthetic reviews)", OWN_FILE: "My own file"}
 _EPSILON_STOPS = [0.1, 0.15, 0.2, 0.3, 0.5, 0.7, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, 8.0, 10.0, 15.0, 20.0, 30.0, 50.0]
-_PARTITIONS = {
-    "iid": "Equal",
-    "linear": "Growing linearly",
-    "square": "Growing as squares",
-    "exponential": "Growing exponentially",
-    "dirichlet": "Skewed labels",
-}
-_WAYS = ["One epsilon", "One per client", "From a risk", "No privacy"]
-_BANDS_FOR_A_RISK = 4
-_DEFAULTS: dict[str, Any] = {
-    "rows": 1,
-    "clients": RunConfig().clients,
-    "rounds": RunConfig().rounds,
-    "local_epochs": 1.0,
-    "epsilon": DEFAULT_EPSILON,
-    "detection": 5.0,
-    "delta": DEFAULT_DELTA,
-    "batch_size": DEFAULT_BATCH_SIZE,
-    "lora_rank": DEFAULT_LORA_RANK,
-    "repeats": DEFAULT_REPEATS,
-}
+_ASKED = {"epsilon", "batch_size", "accountant", "clients", "secure_aggregation", "name"}
 
 
-@dataclass(frozen=True)
-class Answers:
-    settings: dict[str, Any]
-    rows_a_person: int
-    detection: float | None  # if given, epsilon is to follow from it
-
-
-def ask() -> Answers:
-    for name, value in _DEFAULTS.items():
-        st.session_state.setdefault(f"plan_{name}", value)
+def ask(asked: set[str]) -> None:
+    """`asked` are the options that the page has asked for already."""
     with st.container(border=True):
-        st.subheader("1. What is protected")
-        settings = _ask_data()
-        rows = st.number_input(
-            "Most rows from one person", min_value=1, key="plan_rows", help="The guarantee is for one row of the data."
-        )
+        st.subheader("2. Privacy", anchor=False)
+        _ask_privacy()
     with st.container(border=True):
-        st.subheader("2. How strongly")
-        privacy, detection = _ask_privacy()
-    with st.container(border=True):
-        st.subheader("3. The federation")
-        settings |= privacy | _ask_federation(divided=_names_clients(settings))
-    with st.expander("How the model is trained"):
-        settings |= _ask_training()
-    return Answers(_answered(settings), rows, detection)
+        st.subheader("3. The run", anchor=False)
+        _ask_federation()
+        data_form.text("name", "for the panel and the report")
+    rest = [name for name in request.options() if name not in asked | _ASKED]
+    with st.expander("Expert settings"):
+        _ask_the_rest(rest)
+    if changed := request.given(*rest):
+        st.caption(f"Set in the fold above: {', '.join(map(label, changed))}.")
+    st.button("Clear the form", type="tertiary", on_click=draft.clear)
 
 
-def _answered(settings: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in settings.items() if value not in ("", None)}
-
-
-def _ask_data() -> dict[str, Any]:
-    tasks = ["demo", OWN_FILE, *get_args(TaskName)[1:]]
-    task = st.selectbox("Data", tasks, format_func=lambda name: _TASK_NAMES.get(name, f"GLUE {name}"), key="plan_task")
-    if task == "demo":
-        return {"task": task}
-    if task != OWN_FILE:
-        return {"task": task, "glue_dir": _text("GLUE folder", "glue_dir", "FLIP_GLUE_DIR, or else download it")}
-    settings = {"data": _text("File on this machine", "data", "reviews.csv, or a file for each client with commas")}
-    with st.expander("Columns and evaluation"):
-        for name in ("text_column", "pair_column", "label_column"):
-            settings[name] = _text(name.replace("_", " ").capitalize(), name, "found from the file")
-        settings["client_column"] = _text("Column that names each row's client", "client_column", "none")
-        settings["labels"] = _text("Labels, with commas", "labels", "those in the file")
-        settings["eval_data"] = _text("Public evaluation file", "eval_data", "hold out some rows, unprotected")
-    return settings
-
-
-def _ask_privacy() -> tuple[dict[str, Any], float | None]:
-    way = st.radio("Set the budget as", _WAYS, horizontal=True, key="plan_way")
-    settings: dict[str, Any] = {"no_privacy": way == "No privacy"}
-    detection = None
+def _ask_privacy() -> None:
+    way = st.radio("Set the budget as", request.WAYS, horizontal=True, key=draft.key("way", request.WAYS[0]))
     if way == "One epsilon":
-        settings["epsilon"] = _ask_epsilon()
+        _ask_epsilon()
     elif way == "One per client":
-        st.session_state.setdefault("plan_epsilons", ", ".join(["6"] * st.session_state["plan_clients"]))
-        settings["epsilon"] = _text("Epsilon of each client, with commas", "epsilons", "") or "none"
+        st.text_input("Epsilon of each client, with commas", key=draft.key("epsilons", ""), placeholder="1, 3, 3, 6")
     elif way == "From a risk":
-        label = "Most that an attacker may detect at 1% false alarms (%)"
-        detection = st.number_input(label, 1.1, 99.0, step=0.5, format="%g", key="plan_detection") / 100
+        question = "Most that an attacker may detect at 1% false alarms (%)"
+        st.number_input(question, 1.1, 99.0, step=0.5, format="%g", key=draft.key("detection", 5.0))
 
     left, right = st.columns(2)
-    settings["batch_size"] = left.number_input(
-        "Batch size", min_value=1, step=50, key="plan_batch_size", help="Examples in one training step."
+    left.number_input(
+        label("batch_size"),
+        min_value=1,
+        value=None,
+        step=50,
+        key=draft.key("batch_size"),
+        placeholder="flip chooses",
+        help="Examples in one training step at each client.",
     )
     if way == "No privacy":
-        return settings, None
-    settings["delta"] = right.number_input(
-        "Delta",
-        step=1e-7,
-        format="%g",
-        key="plan_delta",
-        help="The chance that epsilon fails. Keep it below 1 / examples.",
+        return
+    accountants = OPTIONS["accountant"].choices
+    right.selectbox(
+        label("accountant"),
+        accountants,
+        format_func=str.upper,
+        key=draft.key("accountant", OPTIONS["accountant"].field.default, accountants),
+        help="How epsilon is worked out. " + " ".join(glossary.ACCOUNTANTS.values()),
     )
-    return settings | _ask_mechanism(bands_needed=detection is not None), detection
+    if not request.given("person_column"):
+        about = "Without a person column, epsilon is for one row. This shows what is left for someone with several."
+        st.number_input("Most rows from one person", 1, 100_000, key=draft.key("rows", 1), help=about)
 
 
-def _ask_mechanism(*, bands_needed: bool) -> dict[str, Any]:
-    """Each question offers only what the answers before it allow."""
-    shown = st.container()
-    with st.expander("Noise and clipping"):
-        settings = _ask_noise(bands_needed=bands_needed)
-        clipping = _choose("Clipping", "clipping", get_args(Clipping))
-        st.caption(glossary.CLIPPINGS[clipping])
-    with shown:
-        accountants = [each for each in get_args(Accountant) if not settings or each != "fsrdp"]
-        accountant = _choose("Accountant", "accountant", accountants, format_func=str.upper)
-        sampler = RunConfig(accountant=accountant, **settings).mechanism().sampler
-        st.caption(f"{glossary.ACCOUNTANTS[accountant]} Its sampler is **{sampler}**. {glossary.SAMPLERS[sampler]}")
-        adjacency = _choose("Adjacency", "adjacency", ADJACENCIES_OF[sampler])
-        st.caption(f"Hides {glossary.ADJACENCIES[adjacency]}.")
-    return settings | {"accountant": accountant, "adjacency": adjacency} | _unless_default(clipping=clipping)
-
-
-def _ask_noise(*, bands_needed: bool) -> dict[str, Any]:
-    noise = _choose("Noise", "noise", get_args(NoiseName))
-    st.caption(glossary.NOISES[noise])
-    if noise == "independent":
-        return {}
-    samplers: list[Sampler] = ["cyclic", "epochs"] if noise == "bsr" else ["epochs"]
-    sampler = _choose("Sampler", "sampler", samplers)
-    if bands_needed and st.session_state.get("plan_bands") is None:
-        # The best bands follow from epsilon, and here epsilon is to follow from the bands.
-        st.session_state["plan_bands"] = _BANDS_FOR_A_RISK
-    st.session_state.setdefault("plan_bands", None)
-    bands = st.number_input("Bands", 1, MAX_BANDS, placeholder="by expected error", key="plan_bands")
-    return {"noise": noise, "sampler": sampler, "bands": bands}
-
-
-def _ask_training() -> dict[str, Any]:
-    train = _choose("What is trained", "train", get_args(TrainMode))
-    st.caption(f"Trains {glossary.TRAINED[train]}.")
-    settings = {"train": train, "head": _choose("Head", "head", ["auto", *get_args(Head)])}
-    if train != "head":
-        st.session_state.setdefault("plan_layers", None)
-        settings["layers"] = st.number_input("Top layers trained", min_value=1, placeholder="all", key="plan_layers")
-    if train == "lora":
-        settings["lora_rank"] = st.number_input("LoRA rank", min_value=1, key="plan_lora_rank")
-    settings["learner"] = _choose("Learner", "learner", get_args(LearnerName), on_change=_suit_the_learner)
-    st.caption(glossary.LEARNERS[settings["learner"]])
-    if settings["learner"] == "backprop":
-        return _unless_default(**settings, precision=_choose("Precision", "precision", get_args(Precision)))
-    repeats = st.number_input("Repeats", min_value=1, key="plan_repeats")
-    return _unless_default(**settings) | {"train": train, "repeats": repeats}  # this learner has another default train
-
-
-def _suit_the_learner() -> None:
-    if st.session_state["plan_learner"] == "forward":
-        st.session_state["plan_train"] = "head"
-
-
-def _ask_epsilon() -> float:
+def _ask_epsilon() -> None:
     """A logarithmic slider and a box for an exact value, kept in step."""
-    state = st.session_state
-    state["epsilon_slider"] = state["plan_epsilon"]
+    state, key = st.session_state, draft.key("epsilon", DEFAULT_EPSILON)
+    state["epsilon_slider"] = state[key]
     slider, box = st.columns([3, 1], vertical_alignment="center")
     slider.select_slider(
-        "Epsilon: strong up to 1, reasonable up to 10",
-        sorted({*_EPSILON_STOPS, state["plan_epsilon"]}),
+        "Strong up to 1, reasonable up to 10",
+        sorted({*_EPSILON_STOPS, state[key]}),
         format_func="{:g}".format,
         key="epsilon_slider",
-        on_change=lambda: state.update(plan_epsilon=state["epsilon_slider"]),
+        on_change=lambda: draft.put("epsilon", state["epsilon_slider"]),
     )
-    return box.number_input("Epsilon", step=0.5, format="%g", key="plan_epsilon")
+    box.number_input(label("epsilon"), step=0.5, format="%g", key=key)
 
 
-def _names_clients(data: dict[str, Any]) -> bool:
-    with suppress(InputError):  # which the page explains once it has all the answers
-        return RunConfig(**_answered(data)).data_names_clients
+def _ask_federation() -> None:
+    if _data_names_clients():
+        st.caption("The data says which clients there are, and what each holds.")
+    else:
+        about = "The rows are dealt out to this many simulated organisations."
+        st.number_input(label("clients"), min_value=1, key=draft.key("clients", RunConfig().clients), help=about)
+    if request.way() != "No privacy":
+        st.checkbox(
+            f"{label('secure_aggregation')} among the clients",
+            key=draft.key("secure_aggregation", False),
+            help="The server sees only the sum of the clients' updates, so each can add less noise and the model is "
+            "better. Epsilon then holds only while few clients side with the server. It takes three clients or more.",
+        )
+
+
+def _data_names_clients() -> bool:
+    with suppress(InputError):  # which the page explains
+        return request.source() == "sites" or RunConfig(**request.data_settings()).data_names_clients
     return False
 
 
-def _ask_federation(*, divided: bool) -> dict[str, Any]:
-    shares: dict[str, Any] = {}
-    if divided:
-        st.caption("The data says which clients there are, and what each holds.")
-    else:
-        left, right = st.columns(2)
-        shares["clients"] = left.number_input("Clients", min_value=1, key="plan_clients")
-        shares["partition"] = right.selectbox(
-            "Shares", get_args(Partition), format_func=_PARTITIONS.__getitem__, key="plan_partition"
-        )
-    left, right = st.columns(2)
-    return shares | {
-        "rounds": left.number_input("Rounds", min_value=1, key="plan_rounds"),
-        "local_epochs": right.number_input(
-            "Passes over the data a round", step=0.5, format="%g", key="plan_local_epochs"
-        ),
-        "model": _text("Model: a hub name or a folder", "model", "a 2-layer BERT for the demo, else bert-base"),
-        "pause": st.checkbox("Pause after each round, for me to continue or stop", key="plan_pause"),
-    }
-
-
-def _text(label: str, name: str, placeholder: str) -> str:
-    return st.text_input(label, placeholder=placeholder, key=f"plan_{name}").strip()
-
-
-def _choose(label: str, name: str, choices: Sequence[str], **options: Any) -> Any:
-    """An earlier answer that is no longer on offer gives way to the first choice."""
-    if st.session_state.get(key := f"plan_{name}") not in choices:
-        st.session_state[key] = choices[0]
-    return st.radio(label, choices, horizontal=True, key=key, **options)
-
-
-def _unless_default(**settings: Any) -> dict[str, Any]:
-    """Keeps the offered command short."""
-    return {name: value for name, value in settings.items() if value != RunConfig.model_fields[name].default}
+def _ask_the_rest(names: list[str]) -> None:
+    """Each is empty until it is given, and shows its default."""
+    groups = [group for group in get_args(Group) if any(OPTIONS[name].option.group == group for name in names)]
+    for group, tab in zip(groups, st.tabs(groups), strict=True):
+        for option in (OPTIONS[name] for name in names if OPTIONS[name].option.group == group):
+            name, title, about = option.name, label(option.name), markdown_text(option.option.help)
+            default = option.default or "none"
+            if option.kind is bool:
+                tab.checkbox(title, key=draft.key(name, False), help=about)
+            elif option.choices:
+                key = draft.key(name, None, option.choices)
+                tab.selectbox(title, option.choices, index=None, key=key, help=about, placeholder=default)
+            else:
+                tab.text_input(title, key=draft.key(name, ""), help=about, placeholder=default)

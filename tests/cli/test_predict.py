@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 
 import flip
 from flip.cli.main import app
-from flip.cli.predict import read_texts
+from flip.data.files.predictions import read_texts
 from flip.data.files.table import Layout
 from flip.errors import InputError
 

@@ -25,14 +25,11 @@ from flwr.supercore.primitives.asymmetric import bytes_to_private_key, public_ke
 from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 from safetensors.torch import load_file
-from streamlit.testing.v1 import AppTest
 
 import flip
-from flip import ui
 from flip.clients.identity import identity_of
 from flip.data.demo import load_demo
 from flip.deployment.folders import SiteFolder, create_deployment
-from flip.federation.launcher import Launch
 from flip.federation.observer import Observer
 from flip.federation.roster import site_statuses
 from flip.flower import link_grid
@@ -44,6 +41,7 @@ from flip.runs.folder import RunFolder
 from flip.server import rosters
 from tests.models import flatten
 from tests.processes import FLIP, flags, free_port
+from tests.ui.pages import button, click, open_page, table
 
 pytestmark = pytest.mark.slow
 
@@ -228,27 +226,13 @@ def test_a_failing_row_never_reaches_the_server_and_its_site_rejoins(federation,
     assert MARKER.encode() not in traffic
 
 
-def test_the_panel_shows_the_sites_and_launches_on_them(federation, own_state, monkeypatch):
-    launched = []
-    monkeypatch.setattr(Launch, "_spawn", lambda _, *command: launched.append(command))
+def test_the_panel_shows_the_sites_and_offers_no_run_that_one_would_refuse(federation, own_state, monkeypatch):
     monkeypatch.setenv("FLIP_DEPLOYMENT", str(federation.server.path))
-    page = AppTest.from_file(Path(ui.__file__).with_name("streamlit_app.py"), default_timeout=PATIENCE)
-    answers = {"model": str(federation.checkpoint), "accountant": "rdp", "epsilon": 11.0, "batch_size": 32}
-    for key, value in answers.items():
-        page.session_state[f"plan_{key}"] = value
-    page.switch_page("views/plan.py").run()
-    next(each for each in page.button if each.label == "Ask the sites").click().run()
-    sites = next(table.value for table in page.dataframe if "Site" in table.value)
-    a, b = federation.spent()
+    page = open_page("plan", model=str(federation.checkpoint), labels="negative,positive", epsilon=11.0)
+    sites, (a, b) = table(click(page, "Ask the sites"), "Site"), federation.spent()
     assert list(sites["Epsilon left"]) == [f"{20 - a:g} of 20", f"{10 - b:g} of 10"]
-    assert [each.value[:19] for each in page.warning if "would refuse" in each.value] == ["Site b would refuse"]
-
-    next(each for each in page.button if each.label == "Launch on these sites").click().run()
-    assert not page.exception
-    (command,) = launched
-    assert command[:2] == ("submit", str(federation.server.path))
-    with pytest.raises(flip.RunError, match=r"^site b: its budget"):
-        flip.simulate(flip.RunConfig.from_file(command[2], dry_run=True))
+    assert [each.value[:19] for each in page.error if "would refuse" in each.value] == ["Site b would refuse"]
+    assert button(page, "Review and launch").disabled
 
 
 def test_a_foreign_bundle_or_version_is_refused(federation, tmp_path, monkeypatch):

@@ -159,7 +159,6 @@ def test_one_file_by_two_paths_is_the_same_data(tmp_path):
 def test_only_the_settings_that_differ_are_listed(settings):
     runs = [simulate(settings, "one"), simulate(settings, "other", delta=1e-5, seed=1)]
     assert comparison.differences(runs) == {"delta": [1e-6, 1e-5], "seed": [0, 1]}
-    assert comparison.variant_names(runs) == ["delta 1e-06", "delta 1e-05"]
     [reason] = comparison.incomparable(runs)
     assert reason.startswith("Delta differs")
 

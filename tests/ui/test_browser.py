@@ -3,79 +3,145 @@
 import json
 import os
 import shutil
+import subprocess
 import sys
+import zipfile
+from contextlib import ExitStack
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+import flip
+from flip.deployment.folders import SiteFolder, create_deployment
 from flip.federation.launcher import Launch
 from flip.runs.index import known_runs
-from tests.processes import free_port, serving
+from tests.processes import FLIP, free_port, serving
+from tests.ui.pages import write_reviews
 
-pytestmark = pytest.mark.usefixtures("own_state")
+pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
 QUIET_BROWSER = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 
 
-@pytest.fixture
-def page():
+@pytest.fixture(scope="module")
+def panel(tmp_path_factory):
+    """One dashboard and one browser for all tests: a page, and the folder of runs."""
     chromium = shutil.which("chromium") or shutil.which("chromium-browser")
     if not chromium:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("needs chromium on the path")
     expect.set_options(timeout=180_000)
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=QUIET_BROWSER)
-        page = browser.new_page(viewport={"width": 1366, "height": 768})
-        page.set_default_timeout(180_000)
-        yield page
-
-
-def test_a_practitioner_plans_launches_reloads_and_takes_the_report(page, checkpoint, tmp_path):
-    port, hosts = free_port(), set()
-    dashboard = ["flip", "dashboard", "--port", port, "--runs", tmp_path / "runs"]
-    page.on("request", lambda request: hosts.add(urlsplit(request.url).hostname))
-
-    def answer(label, text, shown):
-        box = page.locator(f'input[aria-label^="{label}"]').last
-        box.fill(text)
-        box.press("Enter")
-        expect(page.locator("code", has_text=shown)).to_be_visible()
-
-    try:
-        with serving(port, [sys.executable, "-m", *dashboard]):
-            page.goto(f"http://127.0.0.1:{port}")
-            answer("Model", str(checkpoint), "--model")
-            answer("Epsilon", "2.5", "--epsilon 2.5")
-            answer("Batch size", "40", "--batch-size 40")
-            page.get_by_test_id("stRadio").get_by_text("FSRDP", exact=True).click()
-            expect(page.locator("code", has_text="--accountant fsrdp")).to_be_visible()
-            assert not (tmp_path / "runs").exists()
-
-            page.get_by_role("button", name="Launch").dblclick()
-            expect(page.get_by_text("Running", exact=True)).to_be_visible()
-            page.reload()
-            [folder] = known_runs(tmp_path / "runs")
-            assert folder.is_busy()
-            expect(page.get_by_text("Rounds finished")).to_be_visible()
-        with serving(port, [sys.executable, "-m", *dashboard]):  # a restarted dashboard does not touch the run either
-            page.reload()
-            expect(page.get_by_text("Completed", exact=True)).to_be_visible()
-            page.get_by_text("Read the privacy report").click()
-            with page.expect_download() as download:
-                page.get_by_role("button", name="Download as JSON").click()
-            report = json.loads(Path(download.value.path()).read_text())
-    finally:
-        for folder in known_runs(tmp_path / "runs"):
-            Launch(folder.path).stop()
-
-    assert (report["status"], report["accountant"], report["sampler"]) == ("completed", "fsrdp", "fixed")
-    assert 2.49 < report["epsilon"] <= 2.5
-    assert {client["plan"]["batch_size"] for client in report["clients"]} == {40}
-    assert len(list((tmp_path / "state" / "launches").iterdir())) == 1
+    port, home, hosts = free_port(), tmp_path_factory.mktemp("panel"), set()
+    with pytest.MonkeyPatch.context() as patch, sync_playwright() as playwright:
+        patch.setenv("FLIP_STATE_DIR", str(home / "state"))
+        patch.setenv("no_proxy", "*")
+        with serving(port, [*FLIP, "dashboard", "--port", port, "--runs", home / "runs"]):
+            browser = playwright.chromium.launch(executable_path=chromium, args=QUIET_BROWSER)
+            page = browser.new_page(viewport={"width": 1366, "height": 768}, base_url=f"http://127.0.0.1:{port}")
+            page.set_default_timeout(180_000)
+            page.on("request", lambda request: hosts.add(urlsplit(request.url).hostname))
+            yield page, home / "runs"
+            for folder in known_runs(home / "runs"):
+                Launch(folder.path).interrupt()
     assert hosts <= {"127.0.0.1", None}
+
+
+@pytest.fixture
+def page(panel, checkpoint):
+    """With a form that names a tiny model, and nothing else."""
+    page, runs = panel
+    (runs.parent / "state").mkdir(exist_ok=True)
+    (runs.parent / "state/panel.json").write_text(json.dumps({"model": str(checkpoint)}))
+    page.goto("/")
+    return page
+
+
+def box(page, label):
+    return page.locator(f'input[aria-label="{label}"]').last
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+def choose(page, label, option):
+    box(page, label).click()
+    page.get_by_role("option", name=option, exact=True).click()
+
+
+def go_to(page, name):
+    page.get_by_test_id("stTopNavLink").filter(has_text=name).first.click()
+
+
+def download(page, name):
+    with page.expect_download() as started:
+        button(page, name).click()
+    return Path(started.value.path())
+
+
+def test_from_an_upload_to_a_prediction_a_model_and_a_report_with_a_form_that_lasts(panel, page, tmp_path):
+    choose(page, "Data", "Upload files")
+    page.locator("input[type=file]").set_input_files(write_reviews(tmp_path / "reviews.csv"))
+    choose(page, "Person column", "customer")
+    expect(page.get_by_text("Epsilon for each person")).to_be_visible()
+    box(page, "Epsilon").fill("2.5")  # with no Enter
+    button(page, "Review and launch").click()
+    assert "epsilon = 2.5" in download(page, "Download the settings (TOML)").read_text()
+    assert not known_runs(panel[1])
+
+    button(page, "Launch").dblclick()
+    expect(page.get_by_text("Starting:")).to_be_visible()
+    page.reload()
+    expect(page.get_by_text("Completed", exact=True)).to_be_visible()
+    [folder] = known_runs(panel[1])
+
+    go_to(page, "Use")
+    page.get_by_role("textbox", name="Text").fill("a good film")
+    button(page, "Predict").click()
+    zipfile.ZipFile(download(page, "Download the model")).extractall(tmp_path / "model")
+    [prediction] = flip.predict(tmp_path / "model", ["a good film"])
+    expect(page.get_by_test_id("stMetricValue")).to_have_text(prediction.label)
+
+    go_to(page, "Report")
+    report = json.loads(download(page, "Download as JSON").read_text())
+    assert (report["status"], report["run_id"]) == ("completed", folder.read().run_id)
+    assert 2.49 < report["epsilon"] <= 2.5
+
+    for name in ("Compare", "Trade-off", "Run"):
+        go_to(page, name)
+        page.wait_for_timeout(2000)  # past a tick of the page's timer
+    go_to(page, "Plan")
+    for _ in range(2):
+        expect(box(page, "Epsilon")).to_have_value("2.5")
+        expect(page.get_by_text("Epsilon for each person")).to_be_visible()
+        page.reload()
+
+
+def test_a_run_is_launched_on_a_live_deployment(page, checkpoint, tmp_path):
+    server = create_deployment(tmp_path, host="127.0.0.1", port=(port := free_port()), names=["north"])
+    site = ["client", tmp_path / "north", "--data", write_reviews(tmp_path / "north.csv"), "--labels=bad,good"]
+    with ExitStack() as running:
+        running.enter_context(serving(port, [*FLIP, "server", server.path]))
+        command = [*FLIP, *site, "--max-epsilon=8", "--device=cpu", "--models", checkpoint]
+        running.callback(running.enter_context(subprocess.Popen(command)).terminate)
+        choose(page, "Data", "A deployment's sites")
+        box(page, "The server's folder").fill(str(server.path))
+        box(page, "Labels").fill("bad,good")
+        page.get_by_text("Expert settings").click()
+        page.get_by_role("tab", name="Federation").click()
+        box(page, "Rounds").fill("1")
+        box(page, "Rounds").press("Enter")
+        for _ in range(200):
+            if button(page, "Review and launch").count():
+                break
+            button(page, "Ask the sites").click()
+            page.wait_for_timeout(2000)
+        button(page, "Review and launch").first.click()
+        button(page, "Launch").click()
+        expect(page.get_by_text("Completed", exact=True)).to_be_visible()
+    assert SiteFolder(tmp_path / "north").ledger.read().epsilon_spent == pytest.approx(6, rel=0.01)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -1,43 +1,165 @@
+"""The Plan and Trade-off pages."""
+
 import json
 import shlex
+import stat
+import tomllib
 
 import pytest
 from typer.testing import CliRunner
 
+import flip
+from flip.accounting.group import group_epsilon
 from flip.cli.main import app
-from tests.ui.test_pages import open_page, run
+from flip.config import OPTIONS
+from flip.data import uploads
+from flip.federation.launcher import Launch
+from flip.federation.resolve import resolve_simulation
+from flip.ui.words import in_page_words
+from tests.ui.pages import button, click, metrics, open_page, run, table, texts, write_reviews
 
-pytestmark = pytest.mark.usefixtures("own_state")
+pytestmark = [pytest.mark.usefixtures("own_state"), pytest.mark.slow]
+
+
+@pytest.fixture
+def plan(checkpoint, tmp_path):
+    usual = {"model": str(checkpoint), "source": "path", "data": str(write_reviews(tmp_path / "mine.csv", 600))}
+    return lambda page="plan", **answers: open_page(page, **usual | answers)
+
+
+@pytest.fixture
+def spawned(monkeypatch):
+    commands = []
+    monkeypatch.setattr(Launch, "_spawn", lambda _, kind, *arguments: commands.append(arguments))
+    monkeypatch.setattr("streamlit.switch_page", lambda _: None)  # as if a second click came first
+    return commands
 
 
 def offered(page):
-    assert not page.error
-    return shlex.split(page.code[0].value)
+    return shlex.split(click(page, "Review and launch").code[0].value)[1:]
 
 
-def test_the_rarer_settings_reach_the_command_and_leave_it_with_the_answers_they_depend_on(checkpoint):
-    page = open_page("plan", model=str(checkpoint), accountant="fsrdp", clients=1, rounds=1)
-    assert not {"--noise", "--train", "--head", "--learner", "--clipping", "--precision"} & set(offered(page))
-
-    for name, answer in [("noise", "bisr"), ("learner", "forward")]:
-        page.radio(f"plan_{name}").set_value(answer)
-    run(run(page).radio("plan_adjacency").set_value("zero-out"))
-    assert page.radio("plan_accountant").options == ["PLD", "RDP"]
-    assert {"bisr", "head", "forward", "--repeats"} <= set(offered(page))
-    summary = json.loads(CliRunner().invoke(app, [*offered(page)[1:], "--dry-run", "--json"]).stdout)
-    assert (summary["sampler"], summary["adjacency"], summary["accountant"]) == ("epochs", "zero-out", "pld")
-    assert float(page.dataframe[0].value["Noise multiplier"][0]) == summary["clients"][0]["noise_multiplier"]
-
-    page.radio("plan_noise").set_value("independent")
-    run(page.radio("plan_learner").set_value("backprop"))
-    assert not {"--sampler", "--bands", "--repeats", "zero-out"} & set(offered(page))
+def test_an_untouched_form_sets_nothing_and_a_small_file_can_be_launched(plan, checkpoint, tmp_path):
+    page = plan()
+    assert offered(page) == ["simulate", "--data", str(tmp_path / "mine.csv"), "--model", str(checkpoint)]
+    assert "a head on a frozen encoder learns more" in texts(page.markdown)
+    assert "600 rows, 2 classes" in page.expander[1].label
+    assert "seems to name 300 people" in texts(page.warning)
+    assert not button(page, "Launch").disabled
 
 
-def test_a_file_for_each_client_takes_the_place_of_the_shares(checkpoint, tmp_path):
-    files = [tmp_path / "north.csv", tmp_path / "south.csv"]
-    for file in files:
-        file.write_text("text,label\n" + "".join(f"{file.stem} review {row},{row % 2}\n" for row in range(60)))
-    data = ",".join(map(str, files))
-    page = open_page("plan", model=str(checkpoint), task="own file", data=data, batch_size=10, way="No privacy")
-    assert len(page.dataframe[0].value) == 2
-    assert "--clients" not in page.code[0].value
+def test_the_plan_is_that_of_the_command_it_offers(plan, tmp_path):
+    page = run(plan(batch_size=50).select_slider[0].set_value(2.0))
+    run(page.selectbox("plan_accountant").set_value("rdp"))
+    run(page.selectbox("plan_person_column").set_value("customer"))
+    summary = json.loads(CliRunner().invoke(app, [*offered(page), "--dry-run", "--json"]).stdout)
+    assert (summary["accountant"], summary["unit"], summary["batch_size"]) == ("rdp", "person", 50)
+    assert 1.99 < summary["epsilon"] <= float(metrics(page)["Epsilon for each person"]) <= 2
+    clients = table(page, "Steps")
+    assert list(clients["Noise multiplier"].astype(float)) == [each["noise_multiplier"] for each in summary["clients"]]
+    assert list(clients["Steps"].astype(int)) == [each["steps"] for each in summary["clients"]]
+    assert not list(tmp_path.rglob("config.json"))
+
+
+def test_every_run_option_is_offered(plan):
+    keys = {each.key for page in (plan(objective="score"), plan(source="glue", glue_dir="/")) for each in page.main}
+    assert {name for name in OPTIONS if f"plan_{name}" not in keys} == {"out", "dry_run", "no_privacy", "task"}
+
+
+def test_the_offered_file_gives_the_same_configuration():
+    config = flip.RunConfig(clients=2, epsilon="1,2.5", data='a "b".csv', labels="x,y", pause=True, model=None)
+    assert flip.RunConfig(**tomllib.loads(config.to_toml())) == config
+
+
+def test_a_risk_gives_an_epsilon_and_each_client_may_have_its_own(plan):
+    assert metrics(plan(way="From a risk", detection=4.0))["Detection, at most"] == "4%"
+    clients = table(plan(way="One per client", clients=2, epsilons="1, 5"), "Epsilon")
+    assert list(clients["Epsilon"].astype(float)) == pytest.approx([1, 5], rel=0.005)
+
+
+def test_many_rows_from_one_person_weaken_the_headline_and_need_a_tick(plan, spawned, checkpoint, tmp_path):
+    page = click(plan(rows=20, epsilon=1.5), "Review and launch")
+    planned = resolve_simulation(flip.RunConfig(data=tmp_path / "mine.csv", model=checkpoint, epsilon=1.5))
+    bound = group_epsilon(planned.terms(1).plan(150), rows=20, delta=1e-6)
+    assert (metrics(page)["Protection"], float(metrics(page)["For 20 rows"])) == (
+        "Weak",
+        pytest.approx(bound, rel=1e-3),
+    )
+    assert button(page, "Launch").disabled
+
+    run(next(each for each in page.checkbox if "weak" in each.label).check())
+    click(click(page, "Launch"), "Launch")
+    [(command, file, _out)] = spawned
+    assert (command, flip.RunConfig.from_file(file).epsilon) == ("simulate", 1.5)
+    assert button(run(page.text_input("plan_delta").set_value("0.1")), "Launch").disabled
+
+
+def test_a_long_run_needs_a_tick(plan):
+    page = click(plan(way="No privacy", train="full", local_steps="10000000"), "Review and launch")
+    run(next(each for each in page.checkbox if "no protection" in each.label).check())
+    assert "a long run" in texts(page.warning)
+    assert button(page, "Launch").disabled
+
+
+@pytest.mark.parametrize(
+    ("answers", "message"),
+    [
+        ({"batch_size": 5000}, "“Batch size” is 5000, but client 1 has only 150 examples"),
+        ({"layers": "6"}, "the model has only 2"),
+        ({"epsilon": -1.0}, "Epsilon is -1.0"),
+        ({"way": "One per client", "epsilons": "1,2"}, "2 values for 4 clients"),
+        ({"data": "missing.csv"}, "missing.csv"),
+        ({"person_column": "patient"}, "“Person column” is 'patient'"),
+    ],
+)
+def test_a_wrong_choice_is_explained_and_cannot_be_launched(plan, answers, message):
+    page = plan(**answers)
+    assert message in texts(page.error)
+    assert not button(page, "Review and launch")
+
+
+def test_another_noise_never_changes_the_accountant(plan):
+    page = plan(accountant="fsrdp", noise="bsr")
+    assert page.error
+    assert "fsrdp" in offered(run(page.selectbox("plan_noise").set_value(None)))
+
+
+def test_shared_noise_shows_what_it_saves_and_both_epsilons(plan):
+    said = texts(plan(secure_aggregation=True, epsilon=3.0).info)
+    assert "adds 58% of the noise" in said  # three of the four clients make it up: 1 / sqrt(3)
+    assert "at most 1 client colluding" in said
+    assert "If more do, epsilon is" in said
+
+
+def test_messages_name_the_fields_of_the_page():
+    assert in_page_words("Mend them, or give --bad-rows skip") == "Mend them, or set “Bad rows” to skip"
+    assert in_page_words("max_length of max_length.csv: --other") == "“Max length” of max_length.csv: --other"
+
+
+def test_uploads_are_private_are_never_replaced_and_can_be_deleted(plan, tmp_path):
+    north, south = (write_reviews(tmp_path / name).read_bytes() for name in ("north.csv", "further south.csv"))
+    page = plan(source="upload", way="No privacy")
+    run(page.file_uploader[0].set_value([("../a,b.csv", content, "text/csv") for content in (north, south, north)]))
+    files = sorted(uploads.uploads_folder().iterdir())
+    assert [(file.name, stat.S_IMODE(file.stat().st_mode)) for file in files] == [
+        ("_a_b (2).csv", 0o600),
+        ("_a_b.csv", 0o600),
+    ]
+    assert len(table(page, "Client")) == 2
+    assert "--clients" not in offered(page)
+    run(page.button("delete__a_b.csv").click())
+    assert uploads.stored() == page.multiselect[0].value == ["_a_b (2).csv"]
+
+
+def test_a_file_whose_columns_are_unclear_still_offers_them(plan, tmp_path):
+    page = plan(data=str(write_reviews(tmp_path / "odd.csv", header=("text", "text", "label"))), way="No privacy")
+    assert "Set “Text column”" in texts(page.error)
+    assert page.selectbox("plan_text_column").options == ["Column 1", "Column 2", "label"]
+
+
+def test_a_sweep_on_private_data_starts_only_once_its_total_is_agreed(plan, spawned):
+    page = plan("sweep", swept="1, 2")
+    assert "spends epsilon 6 at delta 4e-06" in texts(page.warning)
+    assert button(page, "Start the sweep").disabled
+    click(run(page.checkbox[1].check()), "Start the sweep")
+    assert [command[:3] for command in spawned] == [("sweep", "--epsilons=1.0,2.0", "--yes")]

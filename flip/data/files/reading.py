@@ -1,6 +1,8 @@
 """Reads one source of examples, whatever its format."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -35,10 +37,22 @@ class Reading:
 
 
 def read_file(source: Source, layout: Layout) -> Reading:
+    with _parsed(source, layout) as table:
+        return read_examples(table)
+
+
+def read_table(source: Source, layout: Layout) -> Table:
+    """The header and the rows, with no column given a role."""
+    with _parsed(source, layout) as table:
+        return table
+
+
+@contextmanager
+def _parsed(source: Source, layout: Layout) -> Iterator[Table]:
     table = Table(str(source) if isinstance(source, Path) else source_name(source), layout)
     try:
         _parse(table, source)
-        return read_examples(table)
+        yield table
     except OSError as error:
         raise InputError(f"cannot read {error.filename or table.origin}: {error.strerror}") from None
     except (MemoryError, RecursionError) as error:

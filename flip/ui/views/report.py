@@ -3,20 +3,20 @@
 import json
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import streamlit as st
 
 from flip.audit import record
+from flip.data.uploads import plain_name
 from flip.errors import RunError
 from flip.formatting.document import markdown_text, to_html_fragment
 from flip.report import report_text
 from flip.report.facts import Report, build_report
 from flip.report.verify import mismatches
 from flip.runs.folder import RunFolder
-from flip.runs.index import known_runs
-from flip.runs.totals import Survey
-from flip.ui.parts import choose_run, explaining, runs_directory
+from flip.ui.parts import choose_run, explaining, survey
 
 _DOWNLOADS: dict[report_text.Format, str] = {"html": "HTML", "md": "Markdown", "json": "JSON"}
 
@@ -24,16 +24,18 @@ _DOWNLOADS: dict[report_text.Format, str] = {"html": "HTML", "md": "Markdown", "
 def show(report: Report, path: Path) -> None:
     with st.container(horizontal=True):
         for format, name in _DOWNLOADS.items():
-            text = report_text.render(report, format)
-            st.download_button(f"Download as {name}", text, f"privacy-report-{report.name}.{format}", on_click="ignore")
+            file = f"privacy-report-{plain_name(report.name)}.{format}"
+            st.download_button(
+                f"Download as {name}", partial(report_text.render, report, format), file, on_click="ignore"
+            )
     if report.epsilon is not None:
         if found := mismatches(report):
             st.error(f"This run's record does not verify, so do not rely on it: {markdown_text('; '.join(found))}")
         else:
             st.success("This run's epsilons and risk figures were recomputed from the recorded plans, and agree.")
-        with explaining():
-            show_audit(report, path)
     st.html(to_html_fragment(report_text.sections(report)))
+    if report.epsilon is not None:
+        show_audit(report, path)
 
 
 def show_audit(report: Report, path: Path) -> None:
@@ -56,7 +58,10 @@ def run_audit(path: Path) -> None:
         raise RunError(result["error"])
 
 
-folders = known_runs(runs_directory())
-if path := choose_run([folder.path for folder in folders]):
-    with explaining():
-        show(build_report(RunFolder(path).read(), Survey.of(folders)), path)
+known = survey()
+with explaining():
+    if path := choose_run("Privacy report", known):
+        if RunFolder(path).has_status():
+            show(build_report(RunFolder(path).read(), known), path)
+        else:
+            st.info("This run has not begun, so it has no report yet.")

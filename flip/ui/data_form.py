@@ -1,0 +1,198 @@
+"""The Plan page's questions about the data, and a look at the chosen files. None of it leaves this machine."""
+
+import os
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import get_args
+
+import streamlit as st
+
+from flip.config import OPTIONS, RunConfig, TaskName
+from flip.data import uploads
+from flip.data.files.persons import person_suggestions
+from flip.data.files.reading import read_file, read_table
+from flip.data.files.table import Layout, Table
+from flip.data.loading import layout_of
+from flip.data.task import Task
+from flip.errors import InputError
+from flip.formatting.document import markdown_text
+from flip.storage import user_path
+from flip.ui import draft, request
+from flip.ui.parts import plain
+from flip.ui.words import label
+
+_ROWS_SHOWN, _COLUMNS_SHOWN = 5, 20
+_OBJECTIVES = {
+    "classes": "One class for each text",
+    "multi-label": "Any number of labels for each text",
+    "score": "A number for each text",
+    "next-token": "To write similar texts",
+}
+_COLUMN_HELP = {
+    "text_column": "What the model reads.",
+    "label_column": "What the model learns to say.",
+    "person_column": "Says whose row it is, such as a customer number. Epsilon then covers all of a person's rows.",
+    "client_column": "Says which organisation holds the row. Without it, the rows are dealt out at random.",
+    "pair_column": "Only where an example is a pair of texts.",
+}
+
+
+@dataclass(frozen=True)
+class Glimpse:
+    """Of the first file."""
+
+    name: str
+    rows: dict[str, list[str]]  # the first few, by column
+    choices: dict[str, str]  # how an option names each column, and how the page does
+    found: dict[str, str]  # the columns that the reader took, by option
+    suggestions: list[str]
+
+
+def ask() -> tuple[set[str], Glimpse | None]:
+    """Returns the options that it has asked for."""
+    key = draft.key("source", request.source(), list(request.SOURCES))
+    source = st.selectbox("Data", list(request.SOURCES), format_func=request.SOURCES.__getitem__, key=key)
+    if source == "demo":
+        return set(), None
+    if source == "glue":
+        st.selectbox("Task", tasks := get_args(TaskName)[1:], key=draft.key("glue_task", "sst2", tasks))
+        text("glue_dir", "download it")
+        return {"task", "glue_dir"}, None
+    if source == "sites":
+        key = draft.key("deployment", os.environ.get("FLIP_DEPLOYMENT", ""))
+        st.text_input("The server's folder", key=key, placeholder="fed/server")
+        text("labels", "such as refund, delivery, other")
+        text("eval_data", "none: the sites score with noise")
+        _ask_objective()
+        return {"labels", "eval_data", "objective", "score_range"}, None
+
+    if source == "upload":
+        _ask_uploads()
+    else:
+        text("data", "reviews.csv, or a file for each client with commas")
+    if glimpse := _glimpse():
+        _ask_objective()
+        _ask_columns(glimpse)
+    asked = {"data", *(["eval_data"] if source == "upload" else [])}
+    return asked | ({"objective", "score_range", *request.COLUMNS} if glimpse else set()), glimpse
+
+
+def text(name: str, placeholder: str) -> None:
+    st.text_input(label(name), key=draft.key(name, ""), placeholder=placeholder, help=OPTIONS[name].option.help)
+
+
+def show_rows(glimpse: Glimpse) -> None:
+    st.caption(
+        f"The first rows of {markdown_text(glimpse.name)}. What you see here is exact, and as private as the file."
+    )
+    st.dataframe(glimpse.rows, hide_index=True)
+    for suggestion in glimpse.suggestions:
+        st.warning(plain(suggestion))
+
+
+def show_counts(task: Task) -> None:
+    train, names = task.train, task.label_names
+    sizes = [f"{len(train):,} rows"] + ([] if train.persons is None else [f"{len(train.units()):,} persons"])
+    if not names:
+        st.write(f"**{', '.join(sizes)}.**")
+        return
+    counts = Counter(train.labels.tolist()) if train.labels.ndim == 1 else Counter(train.labels.nonzero()[1].tolist())
+    ordered = sorted(range(len(names)), key=counts.__getitem__)
+    rarest = f"The rarest, {markdown_text(names[ordered[0]])}, has {counts[ordered[0]]:,}."
+    with st.expander(f"**{', '.join(sizes)}, {len(names):,} classes.** {rarest}", expanded=len(names) <= 5):
+        st.dataframe([{"Class": names[at], "Rows": counts[at]} for at in ordered], hide_index=True)
+
+
+def column_choices(table: Table) -> dict[str, str]:
+    """A column goes by its name if it has one of its own, so that files may differ in their order."""
+    names = Counter(map(table.name, table.positions))
+    return {
+        (name if (name := table.name(at)) and names[name] == 1 else str(at + 1)): (
+            name if name and names[name] == 1 else f"Column {at + 1}"
+        )
+        for at in table.positions
+    }
+
+
+def _ask_uploads() -> None:
+    key = f"uploader_{st.session_state.setdefault('uploads_made', 0)}"
+
+    def keep() -> None:
+        names = [uploads.store(file.name, file.getvalue()) for file in st.session_state[key]]
+        draft.put("uploads", list(dict.fromkeys([*draft.answers().get("uploads", ()), *names])))
+        st.session_state["uploads_made"] += 1  # a new, empty uploader
+
+    st.file_uploader("One file for all clients, or one for each", accept_multiple_files=True, key=key, on_change=keep)
+    stored = uploads.stored()
+    key = draft.key("uploads", [], stored)
+    chosen = st.multiselect("Files to train on", stored, key=key) if stored else []
+    others = [name for name in stored if name not in chosen]
+    key = draft.key("public_upload", None, others)
+    if others and chosen:
+        about = "Its rows are not protected. Without one, the clients score held-out rows with noise."
+        st.selectbox(label("eval_data"), others, index=None, key=key, placeholder="none", help=about)
+    if stored:
+        with st.popover("Delete an upload", type="tertiary"):
+            st.caption("Only your account can read uploads. An unfinished run needs its file to go on.")
+            for name in stored:
+                st.button(f"Delete {markdown_text(name)}", key=f"delete_{name}", on_click=uploads.delete, args=(name,))
+
+
+def _ask_objective() -> None:
+    objective = st.selectbox(
+        label("objective"),
+        list(_OBJECTIVES),
+        index=None,
+        format_func=_OBJECTIVES.__getitem__,
+        key=draft.key("objective", None, list(_OBJECTIVES)),
+        placeholder=_OBJECTIVES["classes"],
+    )
+    if objective == "score":
+        text("score_range", "lowest, highest")
+    else:
+        draft.put("score_range", "")
+
+
+def _ask_columns(glimpse: Glimpse) -> None:
+    places = st.columns(2)
+    for at, name in enumerate(request.COLUMNS):
+        choices = glimpse.choices
+        if (earlier := draft.answers().get(name)) and earlier not in choices:
+            choices = choices | {earlier: f"{earlier} (not in this file)"}  # a person column must not lapse unseen
+        places[at % 2].selectbox(
+            label(name),
+            list(choices),
+            index=None,
+            format_func=choices.__getitem__,
+            key=draft.key(name, None, list(choices)),
+            placeholder=f"found: {glimpse.found[name]}" if name in glimpse.found else "none",
+            help=_COLUMN_HELP[name],
+        )
+
+
+def _glimpse() -> Glimpse | None:
+    """None for a file that cannot be read at all, which the page explains when it loads the data."""
+    with suppress(InputError, OSError):
+        settings = request.data_settings()
+        settings.pop("score_range", None)
+        config = RunConfig(**{name: value for name, value in settings.items() if name != "client_column"})
+        file = user_path(config.data_files[0])
+        return _read_glimpse(file, layout_of(config), file.stat().st_mtime_ns)
+    return None
+
+
+@st.cache_resource(max_entries=4, show_spinner="Reading the file")
+def _read_glimpse(file: Path, layout: Layout, changed: int) -> Glimpse:
+    found, suggestions = {}, []
+    try:
+        reading = read_file(file, layout)
+        table, suggestions = reading.table, person_suggestions(reading)
+        found = {f"{role}_column": name or f"column {number}" for role, (number, name) in reading.columns.items()}
+    except InputError:
+        table = read_table(file, layout)
+    choices = column_choices(table)
+    shown = list(zip(choices.values(), table.positions, strict=False))[:_COLUMNS_SHOWN]
+    rows = {name: [str(cell)[:300] for cell in table.column(at)[:_ROWS_SHOWN]] for name, at in shown}
+    return Glimpse(file.name, rows, choices, found, suggestions)

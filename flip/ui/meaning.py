@@ -1,0 +1,165 @@
+"""What a planned run means: its guarantee and risk, what flip chose, and what it costs."""
+
+import streamlit as st
+
+from flip import formatting
+from flip.accounting import advantage
+from flip.accounting.risk import FALSE_ALARMS, detection_rate
+from flip.config import RunConfig
+from flip.federation.sweep import Sweep, sweeps_in
+from flip.formatting.document import markdown_text
+from flip.planner import choices
+from flip.report import glossary
+from flip.report.strength import person_epsilon
+from flip.runs.summary import ClientSummary
+from flip.ui import charts
+from flip.ui.parts import link, plain, runs_directory
+from flip.ui.planning import Plan
+
+LONG_SECONDS = 30 * 60
+_MOST_CLIENTS_CHARTED = 8
+
+
+def show_guarantee(plan: Plan) -> None:
+    summary, strength = plan.run.summary, plan.strength
+    if summary.epsilon is None:
+        st.error("No privacy: this run protects nothing. Use it as a baseline, on data that may be public.")
+        return
+    detection = choices.worst_detection(plan.run.config, plan.sizes)
+    with st.container(horizontal=True):
+        st.metric("Protection", strength.word, help="A rule of thumb. It counts earlier runs on this data too.")
+        st.metric(
+            f"Epsilon for each {summary.unit}", formatting.rounded_up(summary.epsilon), help="The worst client's."
+        )
+        if plan.rows > 1:
+            bound = person_epsilon(summary, rows=plan.rows, mechanism=plan.run.config.mechanism())
+            st.metric(f"For {plan.rows:,} rows", formatting.rounded_up(bound) if bound else "No bound")
+        st.metric("Detection, at most", formatting.percent_up(detection))
+    st.write(
+        f"Someone who tries to tell whether a given {summary.unit} was trained on, and who is wrong about "
+        f"{FALSE_ALARMS:.0%} of those that were not, can detect at most {formatting.percent_up(detection)} of those "
+        f"that were. Guessing would detect {FALSE_ALARMS:.0%}."
+    )
+    if summary.colluders:
+        _show_sharing(plan)
+    if strength.reasons:
+        (st.error if strength.is_weak else st.warning)(plain(" ".join(strength.reasons)))
+    if correlation := summary.correlation:
+        (st.info if correlation.helps else st.warning)(correlation.sentence())
+
+
+def show_choices(plan: Plan) -> None:
+    summary = plan.run.summary
+    st.write(f"**How it trains.** {markdown_text(' '.join(summary.choices))}")
+    for earlier in summary.inherited:
+        st.warning(markdown_text(earlier.sentence()))
+    if cost := plan.cost:
+        st.write(
+            f"**What it takes.** Roughly {formatting.duration(cost.seconds)} on this machine's processor, and "
+            f"{formatting.size(cost.peak_bytes)} of memory. A round sends {formatting.size(cost.bytes_a_round)}."
+        )
+        if cost.seconds > LONG_SECONDS:
+            st.warning("That is a long run. Under Expert settings, a smaller model or training only a head is quicker.")
+
+
+def show_expected_score(plan: Plan) -> None:
+    """Only as a sweep has measured it for these very settings."""
+    if plan.config.deployment:
+        return
+    wanted = Sweep.of(plan.config, [1], public=False, path=runs_directory())
+    for sweep in sweeps_in(runs_directory()):
+        if sweep.has_settings_of(wanted) and (rows := [row for row in sweep.rows() if not row.client]):
+            scores = ", ".join(
+                f"{row.metrics[row.metric]:.3f} {f'at epsilon {row.epsilon:g}' if row.epsilon else 'with no privacy'}"
+                for row in rows
+            )
+            st.write(f"**What to expect.** A sweep measured {rows[0].metric.replace('_', ' ')} {scores}.")
+            return
+    link("sweep", "To see how good the model would be, measure the trade-off")
+
+
+def show_limits(plan: Plan) -> None:
+    if warnings := plan.run.summary.warnings:
+        st.write("**What epsilon does not cover.**\n" + "".join(f"\n- {plain(each)}." for each in warnings))
+
+
+def show_details(plan: Plan) -> None:
+    summary, config = plan.run.summary, plan.run.config
+    rows = [
+        {
+            "Client": each.name or str(each.client),
+            f"{summary.unit.capitalize()}s trained on": f"{each.examples:,}",
+            "Held out": f"{each.held_out:,}",
+            "Batch size": f"{each.batch_size:,}",
+            "Steps": f"{each.steps:,}",
+            "Noise multiplier": f"{each.noise_multiplier:g}",
+            "Epsilon": "none" if each.epsilon is None else formatting.rounded_up(each.epsilon),
+        }
+        for each in summary.clients
+    ]
+    st.dataframe(rows, hide_index=True)
+    if not (summary.epsilon and summary.accountant and summary.sampler and summary.adjacency):
+        return
+    st.caption(
+        f"The guarantee is {formatting.guarantee(summary.epsilon, summary.delta, summary.adjacency)}: it hides "
+        f"{glossary.ADJACENCIES[summary.adjacency]}. {glossary.ACCOUNTANTS[summary.accountant]} "
+        f"Its sampler is **{summary.sampler}**. {glossary.SAMPLERS[summary.sampler]}"
+    )
+    if st.toggle("Compare accountants and batch sizes"):
+        smallest = min(summary.clients, key=lambda client: client.size)
+        _show_accountants(config, smallest)
+        if config.noise == "independent":  # one step's correlated noise is larger by design
+            _show_batch_sizes(config, smallest)
+        _show_spending(config, summary.clients)
+
+
+def _show_sharing(plan: Plan) -> None:
+    summary, unshared = plan.run.summary, plan.run.config.replace(secure_aggregation=False, colluders=1)
+    largest = max(summary.clients, key=lambda client: client.size)
+    share = largest.noise_multiplier / choices.plan_of(unshared, largest.client, largest.size).noise_multiplier
+    st.info(
+        f"The largest client adds {share:.0%} of the noise that it would add without sharing. "
+        f"Epsilon is {formatting.rounded_up(summary.epsilon or 0)}. {summary.assumption()}"
+    )
+
+
+def _show_accountants(config: RunConfig, client: ClientSummary) -> None:
+    """Drawn piece by piece, so that a new answer need not wait for the last of these calibrations."""
+    st.subheader("The accountants side by side", anchor=False)
+    st.caption(f"For the smallest client, number {client.client}, at the same epsilon. Less noise is better.")
+    table, rows = st.empty(), []
+    for accountant, plan in choices.by_accountant(config, client.client, client.size):
+        rows.append(
+            {
+                "Accountant": accountant.upper(),
+                "Sampler": plan.mechanism.sampler if plan else "",
+                "Noise multiplier": f"{plan.noise_multiplier:g}" if plan else "cannot prove it",
+                "Detection": formatting.percent_up(detection_rate(plan)) if plan else "",
+                "Advantage": formatting.percent_up(advantage(plan)) if plan else "",
+            }
+        )
+        table.dataframe(rows, hide_index=True)
+    st.caption("Advantage is the most by which an attacker's detections can exceed its false alarms, at any threshold.")
+
+
+def _show_batch_sizes(config: RunConfig, client: ClientSummary) -> None:
+    st.subheader("Noise and batch size", anchor=False)
+    chart, points, noise = st.empty(), [], "Noise (% of clip norm)"
+    for plan in choices.by_batch_size(config, client.client, client.size):
+        share = 100 * plan.noise_multiplier / plan.batch_size
+        points.append({"Batch size": plan.batch_size, noise: share, "Accountant": config.accountant.upper()})
+        with chart:
+            charts.lines(points, "Batch size", noise, "Accountant", log_x=True)
+    st.caption("The noise on one step's mean gradient. A larger batch spreads it over more examples, and costs more.")
+
+
+def _show_spending(config: RunConfig, clients: tuple[ClientSummary, ...]) -> None:
+    st.subheader("Epsilon by round", anchor=False)
+    rows = [
+        {"Round": round, "Epsilon spent": epsilon, "Client": each.client}
+        for each in clients[:_MOST_CLIENTS_CHARTED]
+        for round, epsilon in choices.epsilon_by_round(config, each.client, each.size).items()
+    ]
+    charts.lines(rows, "Round", "Epsilon spent", "Client")
+    more = " These are the first eight." * (len(clients) > _MOST_CLIENTS_CHARTED)
+    st.caption(f"Clients of one size and budget lie on the same line.{more}")

@@ -1,0 +1,82 @@
+"""The run that the form describes, resolved as the run itself will resolve it. Nothing is spent."""
+
+from dataclasses import dataclass
+
+import streamlit as st
+
+from flip.config import OPTIONS, RunConfig
+from flip.data.loading import exposes_rows, load_task
+from flip.data.public_task import public_task
+from flip.data.task import Task
+from flip.errors import InputError
+from flip.federation.resolve import ResolvedRun, resolve
+from flip.federation.trackers import trackers_of
+from flip.planner import choices
+from flip.planner.forecast import Forecast, forecast
+from flip.report.strength import Strength, assess
+from flip.runs.index import marks_of
+from flip.runs.totals import Spending
+from flip.ui import draft, request
+from flip.ui.parts import collected_warnings, survey
+
+_MOST_TRIES_FOR_A_RISK = 5
+_SHAPE_THE_DATA = {name for name, each in OPTIONS.items() if each.option.group == "Data"} | {"seed", "deployment"}
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: RunConfig  # as asked
+    run: ResolvedRun
+    rows: int  # the most from one person, where the unit is the row
+    earlier: Spending  # on the same data
+    strength: Strength
+    cost: Forecast | None  # None on a deployment's sites, whose machines are unknown
+
+    @property
+    def sizes(self) -> list[int]:
+        return [client.size for client in self.run.summary.clients]
+
+
+def task_of(config: RunConfig) -> tuple[Task, list[str]]:
+    """With the reader's warnings."""
+    changed = [path.stat().st_mtime_ns for path in (*config.data_files, config.eval_data) if path and path.exists()]
+    exposure = {"no_privacy", "scoring"} if exposes_rows(config) else {"scoring"}
+    return _load(config.model_dump_json(include=_SHAPE_THE_DATA | exposure, exclude_unset=True), changed)
+
+
+def plan(config: RunConfig, task: Task, sizes: list[int] | None = None) -> Plan:
+    """A deployment gives its sites' `sizes`."""
+    if exposes_rows(config) and not config.no_privacy:
+        raise InputError("scoring is 'server', which needs public rows: give --eval-data, or leave scoring out")
+    trackers_of(config.replace(dry_run=True), "")
+    run = resolve(config, task, sizes)
+    if request.way() == "From a risk":
+        config, run = _within_risk(config, run, draft.answers().get("detection", 5.0) / 100)
+    rows = draft.answers().get("rows", 1) if config.unit == "row" else 1
+    earlier = survey().spending_on(config.data_name, marks=marks_of(task.digests) if task.digests else ())
+    return Plan(
+        config=config,
+        run=run,
+        rows=rows,
+        earlier=earlier,
+        strength=assess(run.summary, earlier, rows=rows, mechanism=run.config.mechanism()),
+        cost=None if config.deployment else forecast(run.config, task, run.summary),
+    )
+
+
+def _within_risk(config: RunConfig, run: ResolvedRun, detection: float) -> tuple[RunConfig, ResolvedRun]:
+    """What flip chooses depends on epsilon, and the risk on what it chooses, so the two may need another turn."""
+    sizes = [client.size for client in run.summary.clients]
+    for _ in range(_MOST_TRIES_FOR_A_RISK):
+        config = config.replace(epsilon=choices.epsilon_within(detection, run.config, sizes))
+        run = resolve(config, run.task, sizes if config.deployment else None)
+        if choices.worst_detection(run.config, sizes) <= detection:
+            return config, run
+    raise InputError("no epsilon was found for this risk: set the budget as one epsilon")
+
+
+@st.cache_resource(max_entries=2, show_spinner="Reading the data")
+def _load(settings: str, changed: list[int]) -> tuple[Task, list[str]]:
+    config = RunConfig.model_validate_json(settings)
+    with collected_warnings() as warnings:
+        return public_task(config) if config.deployment else load_task(config), warnings

@@ -1,0 +1,51 @@
+"""How good a run's model is."""
+
+import streamlit as st
+
+from flip.formatting.document import markdown_text
+from flip.runs.quality import Interval
+from flip.runs.summary import Summary
+from flip.ui.charts import metric_title
+
+
+def score(value: float, interval: Interval | None = None) -> str:
+    return f"{value:.3f}" + (" ({:.3f} to {:.3f})".format(*interval) if interval else "")
+
+
+def show_verdict(summary: Summary) -> None:
+    if quality := summary.quality:
+        say = {"useful": st.success, "unknown": st.warning, "no better than guessing": st.error}[quality.verdict]
+        noise = " The clients scored held-out rows with noise, and the range is a 95% interval." * quality.noisy
+        say(markdown_text(quality.sentence(summary.metrics) + noise))
+    for earlier in summary.inherited:
+        st.warning(markdown_text(earlier.sentence()))
+
+
+def show_clients(summary: Summary) -> None:
+    quality, rows = summary.quality, []
+    for client in summary.clients:
+        row = {"Client": client.name or str(client.client), f"{summary.unit.capitalize()}s": f"{client.size:,}"}
+        if quality and (own := quality.clients.get(client.client)):
+            main = quality.metric
+            row[f"{metric_title(main)} on its own rows"] = score(own.metrics[main], own.intervals.get(main))
+        rows.append(row | {"Ran on": ", ".join(filter(None, (client.backend, client.precision)))})
+    st.dataframe(rows, hide_index=True)
+
+
+def show_classes(summary: Summary) -> None:
+    if not ((quality := summary.quality) and quality.recall):
+        return
+    st.subheader("The classes, worst first", anchor=False)
+    shares = {
+        name: st.column_config.ProgressColumn(min_value=0, max_value=1, format="%.2f")
+        for name in ("Recall", "Precision")
+    }
+    rows = [
+        {"Class": name, "Recall": quality.recall[name], "Precision": quality.precision[name]}
+        for name in sorted(quality.recall, key=quality.recall.__getitem__)
+    ]
+    st.dataframe(rows, hide_index=True, column_config=shares)
+    st.caption(
+        "Recall is the share of a class's texts that the model finds. Precision is how often it is right when it names "
+        "the class." + " Both come from noised counts, and say little about a class with few rows." * quality.noisy
+    )

@@ -1,0 +1,105 @@
+"""Turns the form's answers into a run's settings. Whatever the user has not touched is left for flip to choose."""
+
+import os
+from typing import Any
+
+from flip.config import DEFAULT_EPSILON, OPTIONS, RunConfig
+from flip.data.loading import with_absolute_paths
+from flip.data.uploads import uploads_folder
+from flip.errors import InputError
+from flip.storage import user_path
+from flip.ui.draft import answers
+
+SOURCES = {
+    "demo": "The demo",
+    "upload": "Upload files",
+    "path": "A file on this machine",
+    "glue": "A GLUE task",
+    "sites": "A deployment's sites",
+}
+WAYS = ("One epsilon", "One per client", "From a risk", "No privacy")
+COLUMNS = ("text_column", "label_column", "person_column", "client_column", "pair_column")
+
+_READING = {"encoding", "separator", "quote", "bad_rows"}
+_OF_FILES = {"data", "eval_data", "objective", "labels", "score_range", *COLUMNS, *_READING}
+_OF_A_SIMULATION = {"clients", "partition", "dirichlet_alpha", "max_examples", "client_column", "engine"}
+_NOT_FOR = {
+    "demo": {"task", "glue_dir", *_OF_FILES},
+    "glue": _OF_FILES - _READING,
+    "upload": {"task", "glue_dir"},
+    "path": {"task", "glue_dir"},
+    # A deployment's server would score on `data` with no noise, and each site names its own column of persons.
+    "sites": {"data", "person_column", *_OF_A_SIMULATION},
+}
+_SET_BY_THE_PANEL = {"out", "dry_run", "no_privacy"}
+
+
+class Unanswered(InputError):
+    """The form lacks an answer that has no default. That is no mistake, so it is not shown as one."""
+
+
+def source() -> str:
+    return str(answers().get("source") or ("sites" if os.environ.get("FLIP_DEPLOYMENT") else "demo"))
+
+
+def way() -> str:
+    return str(answers().get("way", WAYS[0]))
+
+
+def options() -> list[str]:
+    """The run options that apply to the chosen kind of data."""
+    return [name for name in OPTIONS if name not in _NOT_FOR[source()] | _SET_BY_THE_PANEL]
+
+
+def given(*names: str) -> dict[str, Any]:
+    """Those of these options that apply, and that have an answer other than their default."""
+    typed = {name: answers().get(name) for name in options() if name in names}
+    typed = {name: value.strip() if isinstance(value, str) else value for name, value in typed.items()}
+    return {name: value for name, value in typed.items() if value not in ("", None) and not _is_default(name, value)}
+
+
+def data_settings() -> dict[str, Any]:
+    settings = given(*(name for name, each in OPTIONS.items() if each.option.group == "Data"))
+    if source() == "upload":
+        settings.pop("eval_data", None)
+        settings["data"] = [uploads_folder() / name for name in answers().get("uploads", ())]
+        if public := answers().get("public_upload"):
+            settings["eval_data"] = uploads_folder() / public
+    if source() in ("upload", "path") and not settings.get("data"):
+        raise Unanswered("Give a file with a column of texts and a column of labels: CSV, TSV, Excel, JSON or Parquet.")
+    if source() == "glue":
+        settings["task"] = answers().get("glue_task", "sst2")
+    if source() == "sites":
+        if not (folder := answers().get("deployment", "").strip()):
+            raise Unanswered("Give the folder of the deployment's server, which must be running on this machine.")
+        settings["deployment"] = user_path(folder).absolute()
+    return settings
+
+
+def config() -> RunConfig:
+    """With no epsilon where it is to follow from a risk."""
+    data = data_settings()
+    settings = given(*(name for name, each in OPTIONS.items() if each.option.group != "Data")) | data
+    if RunConfig(**data).data_names_clients:
+        settings.pop("clients", None)
+    if way() != "One epsilon":
+        settings.pop("epsilon", None)
+    if way() == "One per client":
+        if not (epsilons := answers().get("epsilons", "").strip()):
+            raise Unanswered("Give an epsilon for each client.")
+        settings["epsilon"] = epsilons
+    if way() == "No privacy":
+        settings = {name: value for name, value in settings.items() if not _is_about_noise(name)} | {"no_privacy": True}
+    return with_absolute_paths(RunConfig(**settings))
+
+
+def _is_about_noise(name: str) -> bool:
+    return name in OPTIONS and OPTIONS[name].option.group == "Privacy" and name not in ("batch_size", "sample_rate")
+
+
+def _is_default(name: str, value: object) -> bool:
+    """Only for the widgets that start with an answer. The others start empty."""
+    usual = {"epsilon": DEFAULT_EPSILON} | {
+        each: OPTIONS[each].field.default for each in ("clients", "accountant", "objective")
+    }
+    return value is False or (name in usual and value == usual[name])

@@ -1,0 +1,52 @@
+"""Drives the panel's pages in this process."""
+
+import csv
+from pathlib import Path
+
+from streamlit.testing.v1 import AppTest
+
+from flip import ui
+from flip.data.demo import load_demo
+
+
+def open_page(name, *, address=None, **answers):
+    page = AppTest.from_file(Path(ui.__file__).with_name("streamlit_app.py"), default_timeout=300)
+    for key, value in answers.items():
+        page.session_state[f"plan_{key}"] = value
+    page.switch_page(f"views/{name}.py").query_params.update(address or {})
+    return run(page)
+
+
+def run(element):
+    page = element.run()
+    assert not page.exception
+    return page
+
+
+def click(page, label):
+    return run(button(page, label).click())
+
+
+def button(page, label):
+    return next((each for each in page.button if each.label == label), None)
+
+
+def texts(elements):
+    return " ".join(element.value for element in elements).replace("\\", "").replace("\u2060", "")
+
+
+def metrics(page):
+    return {metric.label: metric.value.replace("\\", "") for metric in page.metric}
+
+
+def table(page, column):
+    return next(frame.value for frame in page.dataframe if column in frame.value)
+
+
+def write_reviews(file, count=120, header=("text", "label", "customer")):
+    """Each customer has two rows."""
+    demo = load_demo().train.at_most(count, len(file.name))
+    with file.open("w", newline="") as opened:
+        labels, customers = (["bad", "good"][label] for label in demo.labels), (f"c{row // 2}" for row in range(count))
+        csv.writer(opened).writerows([header, *zip(demo.columns[0], labels, customers, strict=True)])
+    return file
