@@ -118,13 +118,11 @@ def column_choices(table: Table) -> dict[str, str]:
 
 def _ask_uploads() -> None:
     key = f"uploader_{st.session_state.setdefault('uploads_made', 0)}"
-
-    def keep() -> None:
-        names = [uploads.store(file.name, file.getvalue()) for file in st.session_state[key]]
+    if files := st.file_uploader("One file for all clients, or one for each", accept_multiple_files=True, key=key):
+        names = [uploads.store(file.name, file.getvalue()) for file in files]
         draft.put("uploads", list(dict.fromkeys([*draft.answers().get("uploads", ()), *names])))
         st.session_state["uploads_made"] += 1  # a new, empty uploader
-
-    st.file_uploader("One file for all clients, or one for each", accept_multiple_files=True, key=key, on_change=keep)
+        st.rerun()
     stored = uploads.stored()
     key = draft.key("uploads", [], stored)
     chosen = st.multiselect("Files to train on", stored, key=key) if stored else []

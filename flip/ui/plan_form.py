@@ -35,7 +35,7 @@ def ask(asked: set[str]) -> None:
 
 
 def _ask_privacy() -> None:
-    way = st.radio("Set the budget as", request.WAYS, horizontal=True, key=draft.key("way", request.WAYS[0]))
+    way = st.segmented_control("Set the budget as", request.WAYS, required=True, key=draft.key("way", request.WAYS[0]))
     if way == "One epsilon":
         _ask_epsilon()
     elif way == "One per client":
