@@ -80,7 +80,7 @@ def show(path: Path) -> None:
     charts.trade_off(points, title, "By", list(dict.fromkeys(map(sweep_results.who, rows))))
     st.caption(
         "Bars are 95% intervals, and dashed lines are runs with no privacy. In the table, “If it joins” is the "
-        "federation's score on the rows that the lone client was scored on."
+        "federation's score on the public rows or, without any, on rows that this client held out."
     )
     st.dataframe(sweep_results.table(rows), hide_index=True)
     with st.container(horizontal=True):
