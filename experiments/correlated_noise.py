@@ -23,7 +23,7 @@ from flip.mechanism import Banded, Budget, Mechanism, Poisson, PrivacyPlan, Sche
 
 EXAMPLES, BATCH_SIZE = 16_837, 550  # one of four clients on SST-2
 SETTINGS = [(155, 1, 0.0), (155, 6, 0.0), (155, 10, 0.0), (620, 6, 0.0), (155, 6, 0.9)]  # steps, epsilon, momentum
-TRAINED: dict[str, Any] = {"layers": 1, "head": "classifier"}
+TRAINED: dict[str, Any] = {"train": "full", "layers": 1, "head": "classifier"}
 RATES = (3e-3, 6e-3)
 
 

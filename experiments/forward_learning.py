@@ -41,6 +41,7 @@ PLAN = calibrate(
 )
 LEAST_BATCH = 126  # the reconstruction rejects smaller ones
 RATES = (0.003, 0.01, 0.03, 0.1, 0.3)
+RAW_HEAD: dict[str, Any] = {"train": "head", "head_input": "raw"}  # so that both learners train alike
 
 Step = Callable[[], None]
 Predict = Callable[[Examples], Any]
@@ -154,7 +155,7 @@ def main() -> None:
     if arguments.digits_only:
         return
     rows = [
-        [learner, mean_and_spread(accuracies(arguments.out / learner, learner=learner, train="head"))]
+        [learner, mean_and_spread(accuracies(arguments.out / learner, learner=learner, **RAW_HEAD))]
         for learner in ("backprop", "forward")
     ]
     print(text := table(["Learner", "Accuracy"], rows))

@@ -60,8 +60,8 @@ def main() -> None:
     arguments = parser.parse_args()
     notebook = Notebook(arguments.out / "memory.json")
     client = RunConfig(
-        task="sst2", model=arguments.model, max_examples=16_837, batch_size=550, rounds=1, local_steps=arguments.steps
-    )
+        task="sst2", train="full", model=arguments.model, max_examples=16_837, batch_size=550, rounds=1
+    ).replace(local_steps=arguments.steps)
 
     figure, rows = Figure(figsize=(7, 3.2), layout="constrained"), []
     panel = figure.subplots()

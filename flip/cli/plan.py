@@ -1,70 +1,55 @@
-"""`flip plan`."""
+"""`flip plan` and `flip plan fit`."""
 
-from dataclasses import replace
+import math
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, TypeVar, get_args
 
 import typer
+from typer.core import TyperGroup
 
 import flip
 from flip.cli import options
-from flip.cli.options import federation, privacy, running
+from flip.cli.options import federation, running, training
 from flip.cli.outcome import reporting
-from flip.cli.plan_fit import fit as fit_command
-from flip.cli.plan_input import numbers, variants
 from flip.errors import InputError, RunError
 
 if TYPE_CHECKING:
     from flip.config import RunConfig
-    from flip.planner.fit import Fit
-    from flip.planner.options import Option
 
-USUAL_TOKENS = 32
+Number = TypeVar("Number", int, float)
+Models = Annotated[
+    str | None, options.model("--models", "--model", help="With commas; NAME:head sets what one trains.")
+]
+
+_SHARED = ("task", "glue_dir", "eval_data", *options.READING, "max_length", "train", "head", "clients", "algorithm")
+_OF_PLAN = (*_SHARED, "data", "client_column", "rounds", "epsilon", *options.MECHANISM, "device")
+_OF_FIT = (*_SHARED, "max_examples", "max_eval_examples", "optimizer", "clip_norm", "device")
 
 cap = partial(typer.Option, rich_help_panel="Caps", show_default=False)
 
 
 def register(app: typer.Typer) -> None:
-    group = typer.Typer(rich_markup_mode="rich")
-    example = "Example: flip plan --task sst2 --epsilon 3 --max-minutes 5 --out plan.toml"
+    kind = type("Group", (TyperGroup, options.with_run_options(*_OF_PLAN)), {})
+    group = typer.Typer(cls=kind, rich_markup_mode="rich")
+    example = "Example: flip plan --data tickets.csv --epsilon 3 --max-minutes 5 --out plan.toml"
     group.callback(invoke_without_command=True, epilog=example)(plan)
     example = "Example: flip plan fit pilots --task sst2 --models google/bert_uncased_L-2_H-128_A-2 --validate"
-    group.command("fit", cls=options.with_run_options(*options.READING), epilog=example)(fit_command)
+    scored_on = "A file to score on. Default: a tenth of the rows."
+    group.command("fit", cls=options.with_run_options(*_OF_FIT, eval_data=scored_on), epilog=example)(fit)
     app.add_typer(group, name="plan")
 
 
 def plan(
     context: typer.Context,
     file: Annotated[Path | None, options.data("--config", help="A run's settings, as TOML; flags override.")] = None,
-    task: Annotated[str | None, options.data(help="A task of flip simulate. For sst2, flip ships a fit.")] = None,
-    glue_dir: Annotated[Path | None, options.data(help="GLUE's files. Default: FLIP_GLUE_DIR, else the hub.")] = None,
-    data: Annotated[Path | None, options.data(help="Your own file. Only its number of rows is used.")] = None,
-    examples: Annotated[
-        str | None, options.data(help="A client's size, or one per client with commas. Default: count the data.")
-    ] = None,
-    tokens: Annotated[float | None, options.data(help="Mean length of an example. Default: the fit's, or 32.")] = None,
-    models: Annotated[
-        str | None,
-        options.model("--models", "--model", help="Candidates, with commas; NAME:head sets one's training mode."),
-    ] = None,
-    train: Annotated[str | None, options.model(help="full (default), lora, bias or head.")] = None,
-    fit: Annotated[Path | None, options.model(help="What flip plan fit wrote. Default: the task's own.")] = None,
-    clients: Annotated[int | None, federation(help="Default 4.")] = None,
-    rounds: Annotated[int | None, federation(help="Default 5.")] = None,
-    batch_sizes: Annotated[
-        str | None, federation("--batch-sizes", "--batch-size", help="With commas. Default: 64, 128, ...")
-    ] = None,
-    steps: Annotated[
-        str | None, federation(help="A client's, with commas. Default: the most within the caps, or a pass a round.")
-    ] = None,
-    epsilon: Annotated[str | None, privacy(help="One value, or one per client with commas. Default 6.")] = None,
-    delta: Annotated[float | None, privacy(help="Default 1e-6.")] = None,
-    accountant: Annotated[str | None, privacy(help="pld (default, tightest), rdp or fsrdp.")] = None,
-    sampler: Annotated[str | None, privacy(help="Default: the one that suits the accountant.")] = None,
-    adjacency: Annotated[str | None, privacy(help="add-remove (default), replace-one or zero-out.")] = None,
-    noise: Annotated[str | None, privacy(help="independent (default), bsr or bisr.")] = None,
-    bands: Annotated[int | None, privacy(help="Of correlated noise. Default: those with the least error.")] = None,
+    examples: Annotated[str | None, options.data(help="A client's size, or each one's. Default: the data's.")] = None,
+    tokens: Annotated[float | None, options.data(help="An example's mean length. Default: the fit's, or 32.")] = None,
+    models: Models = None,
+    fit: Annotated[Path | None, options.model(help="What flip plan fit wrote, to predict scores with.")] = None,
+    batch_sizes: Annotated[str | None, federation("--batch-sizes", "--batch-size", help="With commas.")] = None,
+    steps: Annotated[str | None, federation(help="A client's over all rounds, with commas.")] = None,
     max_flops: Annotated[float | None, cap(help="Compute of all clients together.")] = None,
     max_minutes: Annotated[float | None, cap(help="Time for a simulation on this machine's processor.")] = None,
     max_memory: Annotated[float | None, cap(help="Peak memory, in GB.")] = None,
@@ -72,88 +57,109 @@ def plan(
     out: Annotated[Path | None, running(help="A new TOML file for the recommended run.")] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Compare batch sizes, steps and models from public numbers. With a fit, recommend a run."""
+    """Compare batch sizes, steps and models from public numbers, and recommend a run within your caps."""
     if context.invoked_subcommand:
         return
-    given = {name: value for name, value in locals().items() if value is not None and name != "out"}
     with reporting(as_json) as outcome:
-        from flip.cli import plan_display
+        from flip.cli.plan_display import show_advice, show_trade_offs
+        from flip.mechanism import check_positive
         from flip.planner import advice
-        from flip.planner.fit import read_fit, shipped_fit
+        from flip.planner.fit import read_fit
         from flip.planner.options import Caps
 
-        flags = {name: value for name, value in given.items() if name in flip.RunConfig.model_fields}
         caps = Caps(flops=max_flops, minutes=max_minutes, memory=max_memory, advantage=max_advantage)
+        given, sizes = options.given_options(), _numbers("examples", examples, int)
         known = read_fit(fit) if fit else None
-        if known and known.setup.task and not (file or task or data):
-            flags["task"] = known.setup.task
-        config, sizes = _federation(file, flags, numbers("examples", examples, int))
-        known = known or (None if config.data else shipped_fit(config.task))
-        if out and not known:
-            raise InputError("out is set, but only a fit can recommend a run: give --fit, or --task sst2")
-        bases = _bases(config, sizes, known, models, tokens)
-        chosen = numbers("batch_sizes", batch_sizes, int), numbers("steps", steps, int)
-        outcome.result = plan_display.show_options(bases, caps, *chosen)
-        try:
-            best = advice.frontier(known, bases, caps, *chosen) if known else []
-        except advice.OutsideFit as reason:
-            if out or fit:
-                raise RunError(f"no recommendation: {reason}") from None
-            best, outcome.result["refusal"] = [], str(reason)
-            print(f"No recommendation: {reason}.")
-        outcome.result |= plan_display.show_advice(known, best)
-        if out:
-            _write_new(out, best[-1].option.config)
-            if examples:
-                print("The prediction is for the sizes given. Check with --dry-run that the data gives the same.")
+        schedules = _numbers("batch_sizes", batch_sizes, int), _numbers("steps", steps, int)
+        if tokens is not None:
+            check_positive("tokens", tokens)
+        if known and known.setup.task and not (file or given.keys() & {"task", "data"}):
+            given["task"] = known.setup.task
+        if len(sizes) > 1:
+            given.setdefault("clients", len(sizes))
+        request = flip.RunConfig.from_file(file, **given) if file else flip.RunConfig(**given)
+        usual = advice.usual_run(request, sizes, tokens or (known.variants[0].length if known else None))
+        asked = [usual.changed(**each) for each in _candidates(models)]
+        result = advice.recommend(asked, caps, known, *schedules)
+        outcome.result = show_trade_offs(asked, caps, *schedules)
+        if not result.option and (out or fit or not outcome.result["options"]):
+            raise RunError("no run is within the caps: raise them, or use fewer rounds or a smaller model")
+        outcome.result |= show_advice(result, known)
+        if out and result.option:
+            _write_new(out, result.option.config)
+            if sizes:
+                print("The plan is for the sizes given. Check with --dry-run that the data gives the same.")
 
 
-def _federation(file: Path | None, flags: dict[str, Any], sizes: list[int]) -> tuple["RunConfig", list[int]]:
-    """The settings, and the clients' sizes."""
-    from flip.data.loading import load_task, with_absolute_paths
-    from flip.data.partitions import shards_of
+def fit(
+    folder: Annotated[Path, typer.Argument(help="For the pilots and fit.json. Give it again to resume.")],
+    models: Models = None,
+    data: Annotated[Path | None, options.data(help="A file like your private data. It needs --public.")] = None,
+    public: Annotated[bool, options.data("--public", help="Declare that the file needs no protection.")] = False,
+    rounds: Annotated[int, federation(help="The points of a curve. Default 18.")] = 18,
+    local_steps: Annotated[int, federation(help="The steps between two points. Default 10.", min=1)] = 10,
+    batch_size: Annotated[int | None, federation(help="The fit covers a quarter to four times it.", min=1)] = None,
+    ratios: Annotated[
+        str, training(help="Noise on the clients' averaged mean gradient, with commas. Default: 5 from 3e-4 to 2e-2.")
+    ] = "0.0003,0.00085,0.0025,0.007,0.02",
+    learning_rates: Annotated[str | None, training(help="With commas. Default: that of flip simulate.")] = None,
+    seeds: Annotated[int, training(help="Repeats of each pilot, and of the comparison. Default 1.", min=1)] = 1,
+    monotone_loss: Annotated[
+        bool, training("--monotone-loss", help="Make the loss monotone, as the score is.")
+    ] = False,
+    validate: Annotated[bool, running("--validate", help="Then test the predictions on real runs.")] = False,
+    epsilon: Annotated[float, running(help="At which flip chooses settings and --validate compares. Default 6.")] = 6.0,
+    compared_examples: Annotated[int | None, running(help="Fewer examples for that comparison.", min=1)] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Train pilots on public data, and fit how loss and accuracy follow from model, steps and noise."""
+    with reporting(as_json) as outcome:
+        if data and not public:
+            raise InputError(f"data is {data}, and pilots give it no privacy: if it needs none, add --public")
 
-    if len(sizes) > 1 and flags.setdefault("clients", len(sizes)) != len(sizes):
-        raise InputError(f"examples has {len(sizes)} values for {flags['clients']} clients: give one, or one for each")
-    config = flip.RunConfig.from_file(file, **flags) if file else flip.RunConfig(**flags)
-    if config.no_privacy:
-        raise InputError("no_privacy is set: the planner is for private runs")
-    if not sizes:
-        config = with_absolute_paths(config)
-        sizes = [len(shard) for shard in shards_of(config, load_task(config))]
-        return config.replace(clients=len(sizes)), sizes
-    sizes = sizes * config.clients if len(sizes) == 1 else sizes
-    if len(set(sizes)) == 1:  # so that a simulation of the recommended run has clients of this size
-        config = config.replace(max_examples=sum(sizes), partition="iid")
-    return config, sizes
+        from flip.cli.plan_display import show_fit
+        from flip.cli.progress import progress_bar
+        from flip.planner.fit import FIT_FILE
+        from flip.planner.fitting import make_fit
+        from flip.planner.pilots import Grid
+
+        given = options.given_options() | {"data": data, "epsilon": epsilon}
+        rates = [{"learning_rate": rate} for rate in _numbers("learning_rates", learning_rates, float)] or [{}]
+        grid = Grid(
+            requests=[flip.RunConfig(**given | each | rate) for each in _candidates(models) for rate in rates],
+            ratios=_numbers("ratios", ratios, float),
+            seeds=seeds,
+            points=rounds,
+            steps_a_point=local_steps,
+            batch_size=batch_size,
+            monotone_loss=monotone_loss,
+        )
+        outcome.advice = "Finished pilots and runs are kept: give the same command to go on."
+        with progress_bar("Pilots") as advance:
+            result = make_fit(grid, folder, validate=validate, compared_examples=compared_examples, on_point=advance)
+        outcome.result = {"fit": str(folder / FIT_FILE), **show_fit(result)}
+        print(f"To use it: flip plan --fit {folder}")
 
 
-def _bases(
-    config: "RunConfig", sizes: list[int], fit: "Fit | None", models: str | None, tokens: float | None
-) -> list["Option"]:
-    """A run of each candidate model. Where the fit has pilots of one, it takes their settings."""
-    from flip.config import DEFAULT_BATCH_SIZE, DEMO_MODEL, GLUE_MODEL
-    from flip.federation.correlation import settle_noise
-    from flip.mechanism import check_positive
-    from flip.planner.advice import fitted_options
-    from flip.planner.costs import read_shape
-    from flip.planner.options import Option
+def _numbers(name: str, text: str | None, kind: Callable[[str], Number]) -> list[Number]:
+    try:
+        values = [] if text is None else [kind(part) for part in text.split(",")]
+        if all(0 < value < math.inf for value in values):
+            return values
+    except ValueError:
+        pass
+    raise InputError(f"{name} is {text!r}: give {'whole ' * (kind is int)}numbers above 0, with commas between them")
 
-    if tokens is not None:
-        check_positive("tokens", tokens)
-    config = config.replace(batch_size=min(config.batch_size or DEFAULT_BATCH_SIZE, *sizes))
-    bases = []
-    for asked in variants(config, models) if models else [config]:
-        fitted = fitted_options(fit, asked, sizes, length=tokens) if fit else []
-        bases += fitted or [
-            Option(asked.replace(model=model), tuple(sizes), read_shape(model), tokens or USUAL_TOKENS)
-            for model in ([asked.model] if asked.model else [DEMO_MODEL, GLUE_MODEL])
-        ]
 
-    def settle(run: "RunConfig") -> "RunConfig":
-        return settle_noise(run, sizes, labels=2, device=None)[0]
+def _candidates(models: str | None) -> list[dict[str, str]]:
+    """Each is a name, or a name, a colon and what is trained."""
+    from flip.engine.recipe import TrainMode
 
-    return [replace(base, settle=settle) for base in bases]
+    entries = {entry: entry.rpartition(":") for entry in map(str.strip, models.split(","))} if models else {}
+    return [
+        {"model": name, "train": mode} if mode in get_args(TrainMode) else {"model": entry}
+        for entry, (name, _, mode) in entries.items()
+    ] or [{}]
 
 
 def _write_new(path: Path, config: "RunConfig") -> None:

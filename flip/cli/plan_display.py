@@ -1,6 +1,6 @@
 """The planner in the terminal. Each function prints its part, and returns it for `--json`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import PurePath
 from typing import Any
 
@@ -9,10 +9,12 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from flip.errors import RunError
-from flip.planner import advice, tables
-from flip.planner.fit import Fit
-from flip.planner.options import Caps, Option, candidates, saturation
+from flip import formatting
+from flip.config import DEFAULT_BATCH_SIZE
+from flip.planner.advice import LITTLE_GAIN, Advice, saturation, trade_offs
+from flip.planner.fit import Errors, Fit
+from flip.planner.options import Caps, Option
+from flip.planner.prediction import Prediction
 from flip.planner.validation import contest
 
 _LEGEND = (
@@ -20,78 +22,127 @@ _LEGEND = (
     "Advantage bounds a membership attacker's detections less its false alarms. Each is the worst client's. "
     "Minutes are a rough figure for simulating all clients on this processor."
 )
-_CORRELATED = "Error is what correlated noise leaves in the weights, as a share of what independent noise would."
-_NO_WINNER = (
-    "Noise alone always favours a few huge steps, so this names no winner. "
-    "For a recommendation, give --fit what flip plan fit measured, or give --task sst2."
+_TUNING_WARNING = (
+    "Choosing settings by trying them on private data spends privacy: every run adds to the total, even one that is "
+    "thrown away. Planning and pilots on public data spend none."
 )
+_COLUMNS = {"Batch": "{batch_size:,}", "Steps": "{steps:,}", "FLOPs": "{flops:.1e}", "Minutes": "{minutes:,.1f}"}
+_NOISE = {"Epochs": "{epochs:.1f}", "Sigma": "{noise_multiplier:.4g}", "Ratio": "{noise_batch_ratio:.2e}"}
 
 
-def show_options(
-    bases: Sequence[Option], caps: Caps, batch_sizes: Sequence[int], steps: Sequence[int]
+def show_trade_offs(
+    asked: Sequence[Option], caps: Caps, batch_sizes: Sequence[int], steps: Sequence[int]
 ) -> dict[str, Any]:
     listed: list[Option] = []
-    # Variants that differ only in their learning rate have the same costs and the same noise.
-    for (model, train), base in {(each.config.model, each.config.train): each for each in bases}.items():
-        if options := list(candidates(base, caps, batch_sizes, steps)):
-            _table(f"{model}, train {train}", list(map(tables.option_row, options)))
+    for base in asked:
+        if options := list(trade_offs(base, caps, batch_sizes, steps)):
+            _table(f"{base.config.model}, train {options[0].config.train}", map(_row, options))
         else:
-            _say(f"{model}, train {train}: nothing is within the caps.\n")
+            _say(f"{base.config.model}, train {base.config.train}: nothing is within the caps.\n")
         listed += options
+    result = {"options": list(map(_facts, listed))}
     if not listed:
-        raise RunError("no run is within the caps: raise them, or use fewer rounds or a smaller model")
-    _say(_LEGEND)
-    result = {"options": list(map(tables.facts, listed))}
-    if bases[0].config.noise != "independent":
-        _say(_CORRELATED)
         return result
-    series = saturation(min(listed, key=lambda each: abs(each.batch_size - bases[0].batch_size)))
-    _table("\nMore compute, by larger batches", list(map(tables.option_row, series)))
-    _say(tables.saturation_sentence(series))
-    return result | {"saturation": list(map(tables.facts, series))}
+    _say(_LEGEND)
+    if listed[0].config.noise != "independent":
+        _say("Error is what correlated noise leaves in the weights, as a share of what independent noise would.")
+        return result
+    series, is_saturated = saturation(min(listed, key=lambda each: abs(each.batch_size - DEFAULT_BATCH_SIZE)))
+    _table("\nMore compute, by larger batches", map(_row, series))
+    if is_saturated:
+        batch, gain = f"{series[-2].batch_size:,}", f"{LITTLE_GAIN:.0%}"
+        _say(f"Here more compute stops helping at a batch of {batch}: doubling that lowers the noise by under {gain}.")
+    return result | {"saturation": list(map(_facts, series))}
 
 
-def show_advice(fit: Fit | None, best: Sequence[advice.Prediction]) -> dict[str, Any]:
-    if fit is None:
-        _say(_NO_WINNER)
-    elif best:
-        metric = fit.setup.metric
-        _table("\nThe best run for its compute, as predicted", tables.frontier_rows(best, metric))
-        _say(tables.frontier_sentence(best))
-        _say(f"\nRecommended: {tables.describe(best[-1], metric)}")
-        _say(" ".join([*best[-1].caveats, *tables.evidence(fit)]))
-    _say(f"\n{advice.TUNING_WARNING}")
-    frontier = list(map(tables.predicted_facts, best))
-    return {"frontier": frontier, "recommendation": frontier[-1] if best else None, "warning": advice.TUNING_WARNING}
+def show_advice(advice: Advice, fit: Fit | None) -> dict[str, Any]:
+    frontier = [_predicted_facts(each.option, each) for each in advice.frontier]
+    if frontier:
+        columns = {"Model": "{name}:{train}", **_COLUMNS, "Score": "{score:.1%}"}
+        _table("\nThe best run for its compute, as predicted", (_cells(columns, each) for each in frontier))
+    if option := advice.option:
+        summary, time = option.run.summary, formatting.duration(option.cost.seconds)
+        _say(f"\nRecommended, at about {time}: {summary.flags}\n{advice.reason} {' '.join(summary.choices)}")
+        for warning in summary.warnings:
+            _say(f"Warning: {warning}")
+    if fit and (predicted := advice.prediction):
+        low, high = predicted.score_range
+        _say(f"Predicted {fit.setup.metric.replace('_', ' ')}: {100 * low:.0f} to {100 * high:.0f}%.")
+        _say(" ".join([*predicted.caveats, *_evidence(fit)]))
+    elif advice.refusal:
+        _say(f"No prediction: {advice.refusal}.")
+    _say(f"\n{_TUNING_WARNING}")
+    recommendation = option and _predicted_facts(option, advice.prediction) | {"reason": advice.reason}
+    refusal = {"refusal": advice.refusal} if advice.refusal else {}
+    return {"frontier": frontier, "recommendation": recommendation, "warning": _TUNING_WARNING, **refusal}
 
 
 def show_fit(fit: Fit) -> dict[str, Any]:
-    rows = [
-        {
-            "Run": trial.name,
-            "Model": f"{PurePath(trial.settings['model']).name}:{trial.settings['train']}",
-            "Epsilon": f"{trial.settings['epsilon']:g}",
-            "Batch": str(trial.settings["batch_size"]),
-            "Loss": f"{trial.predicted.loss:.3f} {trial.measured.loss:.3f}",
-            "Score": f"{trial.predicted.score:.3f} {trial.measured.score:.3f}",
-        }
-        for trial in fit.trials
-        if trial.measured
-    ]
-    if rows:
+    columns = {"Run": "{trial.name}", "Model": "{name}:{train}", "Epsilon": "{epsilon:g}", "Batch": "{batch_size:,}"}
+    for name in ("loss", "score"):
+        columns[name.capitalize()] = f"{{trial.predicted.{name}:.3f}} {{trial.measured.{name}:.3f}}"
+    if rows := [_cells(columns, trial.settings | {"trial": trial}) for trial in fit.trials if trial.measured]:
         _table("Held-out runs: predicted, then measured", rows)
     checks = {"left_out": fit.left_out_errors(), "second_half": fit.second_half_errors()}
     for errors, title in zip(checks.values(), ("With a ratio left out", "From half of each curve"), strict=True):
         if errors:
-            _say(f"{title}: {tables.errors_text(errors)}.")
-    for sentence in tables.evidence(fit) or ["No held-out run has tested this fit: add --validate."]:
-        _say(sentence)
+            _say(f"{title}: {_errors_text(errors)}.")
+    _say("\n".join(_evidence(fit)) or "No held-out run has tested this fit: add --validate.")
     records = {**checks, "held_out": fit.held_out_errors(), "contest": contest(fit)}
     return {name: record and record.model_dump() for name, record in records.items()}
 
 
-def _table(title: str, rows: list[dict[str, str]]) -> None:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+def _facts(option: Option) -> dict[str, Any]:
+    correlation = option.run.summary.correlation
+    return {
+        **option.config.model_dump(include={"model", "train", "algorithm", "bands"}),
+        **{name: getattr(option, name) for name in ("batch_size", "epochs", "averaged_ratio", "advantage")},
+        **{name: getattr(option.cost, name) for name in ("flops", "seconds", "peak_bytes")},
+        "steps": round(option.steps),
+        "noise_multiplier": max(plan.noise_multiplier for plan in option.plans),
+        "noise_batch_ratio": max(plan.noise_multiplier / plan.batch_size for plan in option.plans),
+        "relative_error": correlation and correlation.relative_error,
+    }
+
+
+def _predicted_facts(option: Option, prediction: Prediction | None) -> dict[str, Any]:
+    facts = _facts(option) | {"settings": option.config.model_dump(mode="json", exclude_unset=True, exclude_none=True)}
+    if not prediction:
+        return facts | {"loss": None, "score": None, "score_range": None, "caveats": []}
+    return facts | dict(prediction.outcome) | {"score_range": prediction.score_range, "caveats": prediction.caveats}
+
+
+def _row(option: Option) -> dict[str, str]:
+    facts = _facts(option)
+    correlated = {"Bands": "{bands}", "Error": "{relative_error:.2f}"} if facts["relative_error"] else {}
+    risk, memory = formatting.percent_up(option.advantage), f"{option.cost.peak_bytes / 1e9:.1f}"
+    return _cells(_COLUMNS | {"GB": memory} | _NOISE | correlated | {"Advantage": risk}, facts)
+
+
+def _cells(columns: dict[str, str], facts: dict[str, Any]) -> dict[str, str]:
+    derived = {"name": PurePath(facts["model"]).name, "minutes": facts.get("seconds", 0) / 60}
+    return {heading: form.format(**facts | derived) for heading, form in columns.items()}
+
+
+def _evidence(fit: Fit) -> Iterable[str]:
+    if errors := fit.held_out_errors():
+        yield f"On {errors.count} held-out runs: {_errors_text(errors)}."
+    if result := contest(fit):
+        yield (
+            f"At epsilon {result.epsilon:g} and no more compute, the fit's best run scored {result.recommended:.1%} "
+            f"against {result.default:.1%} for flip's defaults on {result.baseline}: a {result.verdict}."
+        )
+
+
+def _errors_text(errors: Errors) -> str:
+    return (
+        f"the loss was off by {errors.mean_loss:.1%} on average and {errors.worst_loss:.1%} at worst, "
+        f"the score by {100 * errors.mean_score:.1f} and {100 * errors.worst_score:.1f} points"
+    )
+
+
+def _table(title: str, cells: Iterable[dict[str, str]]) -> None:
+    table, rows = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True), list(cells)
     for heading in rows[0]:
         table.add_column(heading, justify="left" if heading in ("Model", "Run") else "right", overflow="fold")
     for row in rows:

@@ -79,11 +79,22 @@ def load_glue(name: str, glue_dir: Path | None, reading: Layout | None = None) -
         files = ["train.tsv", *(f"dev{suffix}.tsv" for suffix in suffixes)]
         tables = (Table(str(glue_dir / layout.folder / file), reading or Layout(), unit="line") for file in files)
         splits = [_read_file(table, layout) for table in tables]
+    return _task(layout, splits)
+
+
+def glue_without_rows(name: str) -> Task:
+    """All that planning needs, with nothing read."""
+    layout = _LAYOUTS[name]
+    return _task(layout, [_split([[]], [], layout)] * (1 + len(layout.evaluation_sets)))
+
+
+def _task(layout: _Layout, splits: list[Split]) -> Task:
     return Task(
         title=f"GLUE {layout.folder}",
         objective=Classes(layout.label_names, (*layout.metrics, "macro_f1")) if layout.label_names else Score((0, 5)),
         train=splits[0],
         evaluation={suffix: split for (suffix, _), split in zip(layout.evaluation_sets, splits[1:], strict=True)},
+        pairs=len(layout.hub_columns) > 1,
     )
 
 

@@ -31,6 +31,11 @@ def simulate(
     config, tables = _with_data(config, data, eval_data)
     if exposes_rows(config) and not config.no_privacy:
         raise InputError("scoring is 'server', which needs public rows: give --eval-data, or leave scoring out")
+    return start(config, tables, observer)
+
+
+def start(config: RunConfig, tables: Tables, observer: Observer | None = None) -> Summary:
+    """Called directly only for data that is declared public, of which the server may score on a part."""
     folder = RunFolder(config.out or Path("runs") / new_run_name(config))
     if not config.dry_run:
         folder.check_vacant()

@@ -75,7 +75,7 @@ def resolve_simulation(config: RunConfig, tables: Tables = NO_TABLES) -> Resolve
     return resolve(config, load_task(config, tables))
 
 
-def resolve(config: RunConfig, task: Task, sizes: Sequence[int] | None = None) -> ResolvedRun:
+def resolve(config: RunConfig, task: Task, sizes: Sequence[int] | None = None, *, warns: bool = True) -> ResolvedRun:
     """A deployment gives its sites' declared `sizes`. Otherwise the task's rows are divided among the clients."""
     device = choose_device(config.device)
     shards = [] if sizes else shards_of(config, task)
@@ -104,7 +104,7 @@ def resolve(config: RunConfig, task: Task, sizes: Sequence[int] | None = None) -
     )
     config, correlation = settle_noise(config, sizes, labels=len(task.label_names), device=device if shards else None)
     summary = _planned_summary(config, situation, correlation, why)
-    for warning in summary.warnings:
+    for warning in summary.warnings if warns else ():
         logger.warning(warning)
     return ResolvedRun(config, optimizer, task, shards, device, summary)
 

@@ -1,11 +1,12 @@
 """The clip norm, steps and step size of a normalised head. They follow from the noise, so nothing is searched for."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from flip.config import RunConfig
-from flip.mechanism import PrivacyPlan
+from flip.mechanism import Plan, PrivacyPlan
 from flip.objectives import Objective
 from flip.protocol.training_request import Terms
 
@@ -30,19 +31,29 @@ def with_head_recipe(config: RunConfig, sizes: list[int], objective: Objective) 
     config = config.with_defaults(clip_norm=objective.head_steps.clip_norm, momentum=MOMENTUM)
     if config.learning_rate:
         return config
-    # The loss curves less with more classes. Beyond this rate the steps would overshoot, so there are more of them.
-    highest = objective.head_steps.highest_rate * math.sqrt(len(objective.output_names))
-    if picks_rounds and (excess := _rate_for_noise(config, sizes, objective) / highest) > 1:
+    if picks_rounds and (excess := _rate_for_noise(config, _plans(config, sizes), objective) / _highest(objective)) > 1:
         config = config.replace(rounds=max(steps, min(BASELINE_STEPS, math.ceil(steps * excess))))
-    return config.replace(learning_rate=_two_digits(min(highest, _rate_for_noise(config, sizes, objective))))
+    return config.replace(learning_rate=step_size_for(config, _plans(config, sizes), objective))
 
 
-def _rate_for_noise(config: RunConfig, sizes: list[int], objective: Objective) -> float:
+def step_size_for(config: RunConfig, plans: Sequence[Plan], objective: Objective) -> float:
+    return _two_digits(min(_highest(objective), _rate_for_noise(config, plans, objective)))
+
+
+def _highest(objective: Objective) -> float:
+    """The loss curves less with more classes. Beyond this rate the steps would overshoot, so there are more of them."""
+    return objective.head_steps.highest_rate * math.sqrt(len(objective.output_names))
+
+
+def _plans(config: RunConfig, sizes: list[int]) -> list[Plan]:
+    return [Terms.from_config(config, client).plan(size) for client, size in enumerate(sizes, start=1)]
+
+
+def _rate_for_noise(config: RunConfig, plans: Sequence[Plan], objective: Objective) -> float:
     """The rate at which the whole run's noise leaves a deviation of about 1 in each weight, and so in each logit.
 
     A lower rate stops short of what the data could teach, and a higher one drowns it. Many classes bear a little more.
     """
-    plans = [Terms.from_config(config, client).plan(size) for client, size in enumerate(sizes, start=1)]
     weights = np.array([plan.batch_size if config.algorithm == "fedsgd" else plan.examples for plan in plans])
     momentum = config.momentum or 0
     private, sharing = [plan for plan in plans if isinstance(plan, PrivacyPlan)], Terms.from_config(config, 1).sharing

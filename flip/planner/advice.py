@@ -1,179 +1,142 @@
-"""Reads a fit: what a run would score, and which run would score best. Outside the fitted range it gives no answer."""
+"""Recommends the run that `flip simulate` would make or, if that exceeds a cap, the best that does not."""
 
-import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
-from flip.config import RunConfig
+from flip.config import DEMO_MODEL, RunConfig
+from flip.data.glue import glue_without_rows
+from flip.data.loading import load_task, with_absolute_paths
+from flip.data.partitions import shards_of
+from flip.data.task import Split
 from flip.errors import InputError
-from flip.planner.fit import Fit, Outcome, Surfaces, Variant, learning_settings
-from flip.planner.options import Caps, Option, most_local_steps
-from flip.planner.surface import MOST_EXTRAPOLATION
+from flip.federation.auto import PAIR_ENCODER, SMALL_SENTENCE_ENCODER
+from flip.planner.fit import Fit
+from flip.planner.forecast import USUAL_TOKENS, mean_length
+from flip.planner.options import Caps, Option
+from flip.planner.prediction import OutsideFit, Prediction, frontier, predict
 
-# The surface ignores the batch size at a given ratio, which holds only near the pilots' own.
-BATCH_REACH = 4
-# Gains below this are far within a prediction's error, and not worth more compute.
-LEAST_GAIN = 0.001
-NEAR_SCORES = 0.05
-TUNING_WARNING = (
-    "Choosing settings by trying them on private data spends privacy: every run adds to the total, even one that is "
-    "thrown away. Planning and pilots on public data spend none."
-)
+SMALLEST_BATCH = 64
+LITTLE_GAIN = 0.1  # of the noise, for twice the compute
+
+logger = logging.getLogger(__name__)
 
 
-class OutsideFit(InputError):
-    """The fit holds no measurement that could answer the question."""
+@dataclass
+class Advice:
+    option: Option | None = None  # None if nothing is within the caps
+    reason: str = ""
+    prediction: Prediction | None = None
+    frontier: list[Prediction] = field(default_factory=list)
+    refusal: str | None = None  # why a fit has no prediction for the option
 
 
-@dataclass(frozen=True)
-class Prediction:
-    option: Option
-    outcome: Outcome
-    margin: float  # of the score, either way
-    caveats: tuple[str, ...]  # none if held-out runs have validated the fit for such a run
-
-    @property
-    def low(self) -> float:
-        return max(-1, self.outcome.score - self.margin)
-
-    @property
-    def high(self) -> float:
-        return min(1, self.outcome.score + self.margin)
-
-
-def fitted_options(fit: Fit, config: RunConfig, sizes: Sequence[int], length: float | None = None) -> list[Option]:
-    """The run as each variant would train it, leaving out those that contradict a setting that the user chose."""
-    chosen = config.model_dump(mode="json", exclude_unset=True, exclude_none=True)
-    return [
-        Option(config.replace(**variant.settings), tuple(sizes), variant.shape, length or variant.length)
-        for variant in fit.variants
-        if all(chosen.get(name, value) in (value, "auto") for name, value in variant.settings.items())
-    ]
+def usual_run(request: RunConfig, sizes: Sequence[int] = (), length: float | None = None) -> Option:
+    """For these sizes, or else the data's. It keeps no private row, so no advice can depend on one."""
+    if request.no_privacy:
+        raise InputError("no_privacy is set: the planner is for private runs")
+    if len(sizes) > 1 and request.is_set("clients") and request.clients != len(sizes):
+        raise InputError(f"examples has {len(sizes)} values for {request.clients} clients: give one, or one for each")
+    request, sizes = with_absolute_paths(request), [*sizes] * (request.clients if len(sizes) == 1 else 1)
+    task = glue_without_rows(request.task) if sizes and request.task != "demo" else load_task(request)
+    length = length or (USUAL_TOKENS if sizes or request.data else mean_length(task, request.max_length))
+    if len(set(sizes)) == 1:  # so that a simulation of the recommended run has clients of this size
+        request = request.replace(max_examples=sum(sizes), partition="iid")
+    sizes = sizes or [len(task.train.select(shard).units()) for shard in shards_of(request, task)]
+    public = replace(task, train=Split(([],), task.train.labels[:0]), pairs=task.has_pairs)
+    return Option(request.replace(clients=len(sizes)), public, sizes, length)
 
 
-def predict(fit: Fit, config: RunConfig, sizes: Sequence[int]) -> Prediction:
-    variant, _ = _variant_for(fit, config)
-    return predict_option(fit, Option(config, tuple(sizes), variant.shape, variant.length))
+def with_steps(option: Option, steps: int) -> Option:
+    """As the user gives them: local steps over all rounds, unless the algorithm is set to FedSGD."""
+    if option.request.algorithm == "fedsgd":
+        return option.changed(rounds=steps)
+    if steps % (rounds := option.request.rounds):
+        raise InputError(f"steps has {steps}: each must be a multiple of the {rounds} rounds. Change it, or rounds")
+    return option.changed(train=option.request.train, local_steps=steps // rounds, local_epochs=None)
 
 
-def predict_option(fit: Fit, option: Option) -> Prediction:
-    variant, surfaces = _variant_for(fit, option.config)
-    pilots, ratios = fit.setup, variant.ratios
-    _check_range("batch size", option.batch_size, pilots.batch_size / BATCH_REACH, pilots.batch_size * BATCH_REACH)
-    _check_range("number of steps", option.steps, pilots.steps[0], pilots.steps[-1] * MOST_EXTRAPOLATION)
-    _check_range("averaged noise-batch ratio", option.averaged_ratio, ratios[0], ratios[-1])
-    outcome = surfaces(steps=option.steps, ratio=option.averaged_ratio)
-    return Prediction(option, outcome, margin(fit, variant, outcome.score), tuple(_caveats(fit, option)))
+def recommend(
+    asked: Sequence[Option], caps: Caps, fit: Fit | None, batch_sizes: Sequence[int] = (), steps: Sequence[int] = ()
+) -> Advice:
+    """`asked` has the usual run of each candidate model. A single batch size or number of steps is a setting."""
+    runs = [each.with_schedule(batch_sizes[0]) if len(batch_sizes) == 1 else each for each in asked]
+    runs = [replace(with_steps(each, steps[0]) if len(steps) == 1 else each, exact=True) for each in runs]
+    advice = Advice(reason="It is the run that flip simulate makes of these settings.")
+    try:
+        advice.frontier = frontier(fit, asked, caps, batch_sizes, steps) if fit else []
+    except OutsideFit as error:
+        advice.refusal = str(error)
+    if not (candidates := list(filter(caps.allow, runs))):
+        basis = "as the fit predicts" if advice.frontier else "by a rule of thumb"
+        advice.reason = f"The usual run exceeds a cap. This is the best that does not, {basis}."
+        best = advice.frontier[-1].option if advice.frontier else next(filter(caps.allow, _cheaper(runs, caps)), None)
+        candidates = [replace(best, exact=True)] if best else []
+    advice.option = next(iter(candidates), None)
+    try:
+        if fit and candidates:  # it chooses among them only if it covers them all
+            advice.prediction = max((predict(fit, each) for each in candidates), key=lambda each: each.outcome.score)
+            advice.option, advice.refusal = advice.prediction.option, None
+    except OutsideFit as error:
+        advice.refusal = str(error)
+    return advice
 
 
-def margin(fit: Fit, variant: Variant, score: float) -> float:
-    """The worst error of the variant's tested predictions near this score, and at least the sampling error.
+def _cheaper(runs: Sequence[Option], caps: Caps) -> Iterator[Option]:
+    """A run that is cut to under half of its steps comes after every smaller model."""
+    for least_share in (0.5, 0):
+        for run in _simpler(runs):
+            # A smaller batch lowers the advantage at the same epsilon.
+            is_free = not (run.request.batch_size or run.request.sample_rate)
+            halvings = range(1, (run.batch_size // SMALLEST_BATCH).bit_length() if caps.advantage and is_free else 0)
+            for option in (run, *(run.with_schedule(run.batch_size >> times) for times in halvings)):
+                yield option
+                fixed = ("rounds",) if option.config.algorithm == "fedsgd" else ("local_steps", "local_epochs")
+                most = 0 if any(map(run.request.is_set, fixed)) else option.most_steps(option.batch_size, caps)
+                if least_share * option.steps < most < option.steps:
+                    yield option.with_schedule(option.batch_size, most)
 
-    A model that is just leaving its plateau is far harder to predict than one that has settled.
-    """
-    tests = fit.tests_of(variant)
-    near = [(predicted, measured) for predicted, measured in tests if abs(predicted.score - score) <= NEAR_SCORES]
-    errors = (abs(predicted.score - measured.score) for predicted, measured in near or tests)
-    return max(0.5 / math.sqrt(fit.setup.evaluated), *errors)
+
+def _simpler(runs: Sequence[Option]) -> Iterator[Option]:
+    """The runs, then a head on their models, then a head on smaller models, as far as the user left that open."""
+    yield from runs
+    for run in runs:
+        request, smaller = run.request, (PAIR_ENCODER if run.task.has_pairs else SMALL_SENTENCE_ENCODER, DEMO_MODEL)
+        is_open = request.train in ("auto", "head") and not (request.lora_rank or request.layers)
+        if is_open and not run.task.objective.predicts_tokens:
+            for model in dict.fromkeys([run.config.model, *(() if request.model else smaller)]):
+                try:
+                    if (option := run.changed(train="head", model=model)).plans:
+                        yield option
+                except InputError as error:
+                    logger.warning("A head on %s is not considered: %s", model, error)
 
 
-def frontier(
-    fit: Fit,
-    bases: Sequence[Option],
-    caps: Caps,
-    batch_sizes: Sequence[int] = (),
-    steps: Sequence[int] = (),
-    on_try: Callable[[], object] = lambda: None,
-) -> list[Prediction]:
-    """By rising compute, each run that would score more than all cheaper ones. The last is the recommendation."""
-    refusal = "no run in the fitted range of batch sizes and steps is within the caps and the clients' sizes"
-    searched: list[tuple[Option, float]] = []
-    for base in bases:
+def trade_offs(base: Option, caps: Caps, batch_sizes: Sequence[int], steps: Sequence[int]) -> Iterator[Option]:
+    """Each batch size with each of `steps`. With none, the most steps that the caps allow, or else the usual ones."""
+    for batch_size in batch_sizes or _doublings(SMALLEST_BATCH, min(base.sizes)):
+        options = [with_steps(base.with_schedule(batch_size), each) for each in steps] or [
+            base.with_schedule(batch_size)
+        ]
+        if (caps.flops or caps.minutes) and not steps:
+            options = [base.with_schedule(batch_size, most)] if (most := base.most_steps(batch_size, caps)) else []
         try:
-            searched += _schedules(fit, base, caps, batch_sizes, steps)
-        except OutsideFit as error:
-            refusal = str(error)
-    best: list[Prediction] = []
-    for option, at_best in sorted(searched, key=lambda each: each[0].cost.flops):
-        to_beat = best[-1].outcome.score + LEAST_GAIN if best else -math.inf
-        if at_best <= to_beat:
-            continue
-        on_try()
-        try:
-            prediction = predict_option(fit, option)
-        except InputError as error:
-            refusal = str(error)
-            continue
-        if prediction.outcome.score > to_beat and caps.allow(option):
-            best.append(prediction)
-    if not best:
-        raise OutsideFit(refusal)
-    return best
+            yield from filter(caps.allow, options)
+        except InputError as error:  # too many bands for so large a batch, say
+            if batch_sizes:
+                raise
+            logger.warning("No row for batches of %d: %s", batch_size, error)
 
 
-def _schedules(
-    fit: Fit, base: Option, caps: Caps, batch_sizes: Sequence[int], steps: Sequence[int]
-) -> Iterator[tuple[Option, float]]:
-    """Those given, or a spread over the fit. Each has its score under the least fitted noise, as a quick bound."""
-    variant, surfaces = _variant_for(fit, base.config)
-    pilots, rounds = fit.setup, base.config.rounds
-    spread = (math.ceil(pilots.batch_size * BATCH_REACH ** (half / 2)) for half in range(-2, 3))
-    longest = int(pilots.steps[-1] * MOST_EXTRAPOLATION) // rounds
-    for batch_size in batch_sizes or sorted({min(each, *base.sizes) for each in spread}):
-        most = most_local_steps(base, batch_size, caps)
-        lengths = {each // rounds for each in steps} or {min(most, longest >> halvings) for halvings in range(5)}
-        for local_steps in sorted(lengths):
-            if pilots.steps[0] / rounds <= local_steps <= longest:
-                at_best = surfaces(steps=local_steps * rounds, ratio=variant.ratios[0]).score
-                yield base.with_schedule(batch_size, local_steps), at_best
+def saturation(option: Option) -> tuple[list[Option], bool]:
+    """The option's steps with ever larger batches, and whether the last of them lowers the noise by little."""
+    series: list[Option] = []
+    for batch_size in _doublings(option.batch_size, min(option.sizes)):
+        series.append(option.with_schedule(batch_size, -(-round(option.steps) // option.stride) * option.stride))
+        if len(series) > 1 and series[-1].averaged_ratio > (1 - LITTLE_GAIN) * series[-2].averaged_ratio:
+            return series, True
+    return series, False
 
 
-def _variant_for(fit: Fit, config: RunConfig) -> tuple[Variant, Surfaces]:
-    _check_kind(config)
-    nearest: dict[str, object] | None = None
-    for variant, surfaces in zip(fit.variants, fit.surfaces, strict=True):
-        if variant.settings["model"] == config.model:
-            asked = learning_settings(config, width=variant.shape.width)
-            differing = {name: value for name, value in variant.settings.items() if asked.get(name) != value}
-            if not differing:
-                return variant, surfaces
-            nearest = differing if nearest is None or len(differing) < len(nearest) else nearest
-    if nearest is None:
-        models = dict.fromkeys(variant.settings["model"] for variant in fit.variants)
-        raise OutsideFit(f"the fit has no pilots of {config.model}, only of {' and '.join(models)}")
-    measured = ", ".join(f"{name} {value}" for name, value in nearest.items())
-    raise OutsideFit(f"the fit's pilots of {config.model} had other settings: {measured}")
-
-
-def _check_kind(config: RunConfig) -> None:
-    if config.no_privacy:
-        raise OutsideFit("the fit is of private training")
-    if config.noise != "independent":
-        raise OutsideFit(f"the pilots had independent noise, which says nothing about noise {config.noise!r}")
-    if config.fraction < 1 or config.partition == "dirichlet":
-        raise OutsideFit("the pilots had every client in every round, and no skewed labels")
-
-
-def _check_range(name: str, value: float, low: float, high: float) -> None:
-    if not low <= value <= high:
-        raise OutsideFit(f"the {name} is {value:.4g}, outside the fitted range of {low:.4g} to {high:.4g}")
-
-
-def _caveats(fit: Fit, option: Option) -> Iterator[str]:
-    pilots, config = fit.setup, option.config
-    if config.data or config.task != pilots.task:
-        yield f"The pilots ran on {pilots.title}. How well they carry over to other data is untested."
-    if option.steps > pilots.steps[-1]:
-        yield f"This is extrapolated from pilots of {pilots.steps[-1]:.0f} steps."
-    if len(option.sizes) != pilots.clients or max(option.sizes) > 1.1 * min(option.sizes):
-        yield f"The pilots had {pilots.clients} clients of equal size, and these differ."
-    if option.epochs > 2 * (epochs := pilots.steps[-1] * pilots.batch_size * pilots.clients / pilots.examples):
-        yield f"It makes {option.epochs:.0f} passes over the data and the pilots made {epochs:.0f}, so it may overfit."
-    rounds = [pilots.rounds, *(RunConfig(**trial.settings).rounds for trial in fit.trials if trial.measured)]
-    if not min(rounds) <= config.rounds <= max(rounds):
-        yield f"No run with as {'few' if config.rounds < min(rounds) else 'many'} rounds was measured."
-    tested = [trial.settings["batch_size"] for trial in fit.trials if trial.measured]
-    if not tested:
-        yield "No held-out run has tested this fit."
-    elif not min(tested) <= option.batch_size <= max(tested):
-        yield f"Held-out runs tested batch sizes from {min(tested)} to {max(tested)} only."
+def _doublings(first: int, most: int) -> list[int]:
+    return [first << power for power in range((most // first).bit_length())] or [most]

@@ -13,7 +13,6 @@ from flip.accounting.risk import FALSE_ALARMS, detection_rate, epsilon_for_detec
 from flip.config import RunConfig
 from flip.errors import InputError
 from flip.mechanism import Accountant, PrivacyPlan
-from flip.protocol.hold_out import score_shares
 from flip.protocol.training_request import Terms
 
 MOST_ROUNDS_SHOWN = 8
@@ -47,10 +46,9 @@ def epsilon_within(detection: float, config: RunConfig, sizes: list[int]) -> flo
 def epsilon_by_round(config: RunConfig, client: int, size: int) -> dict[int, float]:
     """If the client is chosen every time. A long run gives some of its rounds."""
     terms, plan = Terms.from_config(config, client), plan_of(config, client, size)
-    shares, spent = score_shares(config.rounds) if terms.scores else {}, {0: 0.0}
-    for round in sorted(
-        {math.ceil(config.rounds * part / MOST_ROUNDS_SHOWN) for part in range(1, MOST_ROUNDS_SHOWN + 1)}
-    ):
+    shares, spent = terms.score_shares if terms.scores else {}, {0: 0.0}
+    for part in range(1, MOST_ROUNDS_SHOWN + 1):
+        round = math.ceil(config.rounds * part / MOST_ROUNDS_SHOWN)
         share = sum(share for after, share in shares.items() if after <= round)
         steps = round * terms.steps_a_round(size)
         spent[round] = epsilon_released(plan, steps=steps, centred=terms.centre, score_share=share, delta=config.delta)

@@ -1,7 +1,8 @@
 """A fit: what pilot runs on public data measured, and how its predictions fared. It is one JSON file."""
 
+import math
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from statistics import fmean
 from typing import Annotated, Any, Literal, Self
@@ -12,13 +13,22 @@ from pydantic import Field, PositiveFloat, PositiveInt, ValidationError, model_v
 from flip.config import RunConfig
 from flip.config.record import Record
 from flip.errors import InputError
-from flip.planner.costs import Shape
+from flip.federation.auto import has_head_recipe
+from flip.planner.forecast import Shape
+from flip.planner.options import Option
 from flip.planner.surface import Surface, Values
+from flip.storage import replace_text
 
 FIT_FILE = "fit.json"
 FEWEST_RATIOS = 2
 FEWEST_ROUNDS = 4
-_SHIPPED = Path(__file__).with_name("fits")
+NEAR_SCORES = 0.05
+# A variant's settings leave these out where they have these values, as the fits of flip 0.1.0 always do.
+UNSTATED = {"head_input": "raw", "algorithm": "fedavg", "template": None, "label_words": None, "revision": None}
+_LEARNING_SETTINGS = {
+    *("model", "train", "head", "layers", "lora_rank", "max_length", "clip_norm", "clipping", "learner", "repeats"),
+    *("optimizer", "learning_rate", "momentum", "weight_decay", "reset_moments", *UNSTATED),
+}
 
 Score = Annotated[float, Field(ge=-1, le=1)]
 
@@ -34,8 +44,8 @@ class Setup(Record):
     clients: PositiveInt
     examples: PositiveInt  # of all clients together
     batch_size: PositiveInt
-    rounds: int = Field(ge=FEWEST_ROUNDS)
-    local_steps: PositiveInt
+    rounds: int = Field(ge=FEWEST_ROUNDS)  # the points of a curve
+    local_steps: PositiveInt  # between two points
 
     @property
     def steps(self) -> Values:
@@ -43,7 +53,7 @@ class Setup(Record):
 
 
 class Pilot(Record):
-    """The evaluation set's loss and score after each round."""
+    """The evaluation set's loss and score at each point of a curve."""
 
     ratio: PositiveFloat  # the deviation of the noise on the federation's mean gradient, in clip norms
     seed: int
@@ -100,6 +110,10 @@ class Trial(Record):
     predicted: Outcome
     measured: Outcome | None = None
 
+    @property
+    def config(self) -> RunConfig:
+        return RunConfig(**self.settings)
+
 
 class Errors(Record):
     """Of the loss relative to the measured one, and of the score in its own units."""
@@ -142,6 +156,14 @@ class Fit(Record):
                 raise ValueError("a variant lacks pilots or rounds")
         return self
 
+    def save(self, folder: Path) -> None:
+        replace_text(folder / FIT_FILE, self.model_dump_json() + "\n")
+
+    @property
+    def curves(self) -> object:
+        """All that predictions are made from."""
+        return self.setup, self.monotone_loss, [(variant.settings, variant.pilots) for variant in self.variants]
+
     @cached_property
     def surfaces(self) -> list[Surfaces]:
         """One for each variant."""
@@ -167,13 +189,16 @@ class Fit(Record):
     def _cross_validation(self) -> list[Pairs]:
         return [self._left_out(variant) + self._second_half(variant) for variant in self.variants]
 
-    def tests_of(self, variant: Variant) -> Pairs:
-        """Every prediction for the variant that has met a measurement which it was not made from."""
-        return self._cross_validation[self.variants.index(variant)] + [
+    def margin(self, variant: Variant, score: float) -> float:
+        """The worst error of the variant's tested predictions near this score, and at least the sampling error."""
+        tests = self._cross_validation[self.variants.index(variant)] + [
             (trial.predicted, trial.measured)
             for trial in self.trials
             if trial.measured and all(trial.settings.get(name) == value for name, value in variant.settings.items())
         ]
+        near = [(predicted, measured) for predicted, measured in tests if abs(predicted.score - score) <= NEAR_SCORES]
+        errors = (abs(predicted.score - measured.score) for predicted, measured in near or tests)
+        return max(0.5 / math.sqrt(self.setup.evaluated), *errors)
 
     def _left_out(self, variant: Variant) -> Pairs:
         """Each inner ratio's curve, predicted with its pilots left out."""
@@ -210,24 +235,9 @@ def read_fit(path: Path) -> Fit:
         raise InputError(f"fit is {file}, which is damaged or is no fit ({cause}): run flip plan fit again") from None
 
 
-@cache
-def shipped_fit(task: str) -> Fit | None:
-    file = _SHIPPED / f"{task}.json"
-    return read_fit(file) if file.exists() else None
-
-
-def learning_settings(config: RunConfig, *, width: int) -> dict[str, Any]:
-    """With every default filled in, so that two configurations that train alike compare equal."""
-    optimizer = config.optimizer_settings(width=width)
-    return {
-        **config.model_dump(mode="json", include=_LEARNING_SETTINGS),
-        "head": config.recipe().head,
-        "learning_rate": optimizer.learning_rate,
-        "momentum": optimizer.momentum,
-    }
-
-
-_LEARNING_SETTINGS = {
-    *("model", "train", "layers", "lora_rank", "max_length"),
-    *("clip_norm", "clipping", "learner", "repeats", "optimizer", "weight_decay", "reset_moments"),
-}
+def learning_settings(option: Option) -> dict[str, Any]:
+    """Two runs that train alike have equal settings. A learning rate that follows from the noise is None."""
+    settings = option.config.model_dump(mode="json", include=_LEARNING_SETTINGS)
+    if has_head_recipe(option.config) and option.config.optimizer == "sgd":
+        settings["learning_rate"] = option.request.learning_rate
+    return {name: value for name, value in settings.items() if (name, value) not in UNSTATED.items()}

@@ -13,17 +13,16 @@ from flip.data.task import Split, Task
 from flip.engine.learner import DEFAULT_TOKEN_BUDGET
 from flip.federation.estimate import Speed
 from flip.models.sizing import count_trained_weights, describe
-from flip.planner.costs import read_shape as read_shape
 from flip.protocol.training_request import Terms
 from flip.runs.summary import Summary
 from flip.server.coordinator import scored_rounds
 
-# Fitted to runs of the 2-layer BERT and bert-base on two cores.
+# Rough figures, from runs of the 2-layer BERT and bert-base on two cores.
 _START_SECONDS, _SECONDS_A_STEP, _SECONDS_AN_UPDATE = 12, 0.002, 0.02
 _LIBRARY_BYTES = 850e6
 _TRAINED_COPIES = 7.5  # beside the weights: gradient and two moments; the server's weights and sum; the messages
 _ACTIVATIONS_A_LAYER = 20  # in widths, for one token
-_TOKENS_A_WORD, _USUAL_TOKENS = 1.2, 32
+_TOKENS_A_WORD, USUAL_TOKENS = 1.2, 32
 _LAYERS_A_BLOCK = 6
 
 _trained_weights = lru_cache(count_trained_weights)
@@ -46,10 +45,8 @@ class Shape(Record):
     @classmethod
     def of(cls, config: RunConfig) -> "Shape":
         model = describe(str(config.model), config.revision)
-        width, inner = (
-            max(1, model.width),
-            map(model.config.get, ("intermediate_size", "hidden_dim", "n_inner", "d_ff")),
-        )
+        width = max(1, model.width)
+        inner = map(model.config.get, ("intermediate_size", "hidden_dim", "n_inner", "d_ff"))
         matrices = 3 if model.family in ("llama", "modernbert") else 2
         return cls(
             layers=max(1, model.depth),
@@ -86,29 +83,25 @@ def forecast_for(config: RunConfig, task: Task, sizes: Sequence[int], length: fl
     forwards = len(scored_rounds(config)) * scored + sum(sizes) * (config.centre == "private")
 
     head_weights = shape.width * (outputs + shape.width * (recipe.head == "classifier"))
-    if task.objective.name == "next-token":
+    if task.objective.predicts_tokens:
         head_weights = round(length * shape.width * shape.embedding_rows)
     head_blocks, frozen_blocks = head_weights / shape.block_weights, shape.layers - blocks
     # Under an encoder's stock head, the last block computes only keys and values for all tokens.
-    saved = (
-        5
-        / 6
-        * (recipe.head == "classifier" and blocks > 0 and not describe(str(config.model), config.revision).is_decoder)
-    )
+    is_encoder = not describe(str(config.model), config.revision).is_decoder
+    whole_blocks = blocks - 5 / 6 * (recipe.head == "classifier" and blocks > 0 and is_encoder)
     seconds = Speed.of_one_block(width=shape.width, weights=shape.block_weights, passes=passes).seconds(
-        trained_tokens=drawn * ((blocks - saved) * length + head_blocks),
-        evaluated_tokens=length * ((blocks - saved) * forwards + frozen_blocks * (rows + public)),
+        trained_tokens=drawn * (whole_blocks * length + head_blocks),
+        evaluated_tokens=length * (whole_blocks * forwards + frozen_blocks * (rows + public)),
         updated_weights=steps * weights,
     )
+    tokens_through_a_block = passes * drawn * (blocks * length + head_blocks) + frozen_blocks * rows * length
     buffers = 2 * ((config.bands or 1) - 1) * (config.noise == "bsr")  # twice, while they are saved
     held_tokens = min(schedules[0].batch_size * length, config.token_budget or DEFAULT_TOKEN_BUDGET)
     activations = held_tokens * max(1, blocks) * _ACTIVATIONS_A_LAYER * shape.width
     all_weights = shape.layers * shape.block_weights + shape.embedding_rows * shape.width
     updates = config.rounds * config.clients_a_round
     return Forecast(
-        flops=2
-        * shape.block_weights
-        * (passes * drawn * (blocks * length + head_blocks) + frozen_blocks * rows * length),
+        flops=2 * shape.block_weights * tokens_through_a_block,
         seconds=_START_SECONDS + steps * _SECONDS_A_STEP + updates * _SECONDS_AN_UPDATE + seconds,
         peak_bytes=_LIBRARY_BYTES + 4 * (all_weights + (_TRAINED_COPIES + buffers) * weights + activations),
         bytes_a_round=2 * 4 * weights * config.clients_a_round,
@@ -119,7 +112,7 @@ def mean_length(task: Task, max_length: int) -> float:
     """In tokens, from a sample's words. A deployment's server has only public rows to tell by, or none."""
     split: Split | None = next(filter(len, (task.train, *task.evaluation.values())), None)
     if split is None:
-        return min(_USUAL_TOKENS, max_length)
+        return min(USUAL_TOKENS, max_length)
     sample = split.at_most(1000, seed=0)
     words = np.sum([[len(text.split()) for text in column] for column in sample.columns], axis=0)
     return float(np.minimum(_TOKENS_A_WORD * words + 1 + len(sample.columns), max_length).mean())

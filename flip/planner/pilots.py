@@ -4,200 +4,150 @@ import hashlib
 import json
 import logging
 import math
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import count
+from itertools import count, product
 from pathlib import Path
-from typing import Any
 
 import torch
-from filelock import FileLock, Timeout
 
 import flip
-from flip.clients.algorithms import weight_change
+from flip.clients.algorithms import LOCAL_ROUNDS
 from flip.config import RunConfig
-from flip.data.partitions import partition
-from flip.data.task import Task
+from flip.data.partitions import shards_of
 from flip.engine.examples import Examples
 from flip.engine.optimizer import State
 from flip.engine.trainer import Trainer
+from flip.engine.units import Units
 from flip.errors import Divergence, InputError, RunError
-from flip.mechanism import PrivacyPlan, Schedule, check_positive
-from flip.models.checkpoint import Checkpoint
-from flip.planner.costs import read_shape
-from flip.planner.fit import (
-    FEWEST_RATIOS,
-    FEWEST_ROUNDS,
-    Fit,
-    Outcome,
-    Pilot,
-    Setup,
-    Variant,
-    learning_settings,
-)
+from flip.federation.server_side import ServerSide
+from flip.federation.step_size import step_size_for
+from flip.mechanism import PrivacyPlan, Schedule
+from flip.planner.fit import FEWEST_RATIOS, FEWEST_ROUNDS, Fit, Outcome, Pilot, Setup, Variant, learning_settings
+from flip.planner.forecast import Shape
+from flip.planner.options import Option
 from flip.protocol.messages import Weights
-from flip.server.algorithms import FedAvg, NotFinite
-from flip.server.global_model import GlobalModel
+from flip.server.algorithms import ALGORITHMS, NotFinite
 from flip.storage import replace_text
 
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Grid:
-    configs: Sequence[RunConfig]  # one for each variant; they share the data and the schedule
+    requests: Sequence[RunConfig]  # one for each variant, with no schedule; they share the data and the budget
     ratios: Sequence[float]
     seeds: int
+    points: int  # of a curve
+    steps_a_point: int
+    batch_size: int | None  # by default the smallest that flip would choose for a variant
+    monotone_loss: bool
 
     def __post_init__(self) -> None:
-        for ratio in self.ratios:
-            check_positive("ratios", ratio)
         if len(set(self.ratios)) < FEWEST_RATIOS:
             raise InputError(f"ratios has one value: give at least {FEWEST_RATIOS}, and 5 for a useful fit")
-        if (rounds := self.configs[0].rounds) < FEWEST_ROUNDS:
-            raise InputError(f"rounds is {rounds}: each gives one point of a curve, so give at least {FEWEST_ROUNDS}")
-        if self.seeds < 1:
-            raise InputError(f"seeds is {self.seeds}: it must be at least 1")
+        if self.points < FEWEST_ROUNDS:
+            raise InputError(f"rounds is {self.points}: each is one point of a curve, so give at least {FEWEST_ROUNDS}")
+
+
+def plans_at(ratio: float, option: Option, batch_size: int, steps: int) -> list[PrivacyPlan]:
+    """Averaging the clients divides their noise by the root of their number."""
+    noise, config = ratio * batch_size * math.sqrt(len(option.sizes)), option.config
+    schedules = (Schedule(examples=size, batch_size=batch_size, steps=steps) for size in option.sizes)
+    mechanism = config.mechanism()
+    return [PrivacyPlan.of(each, mechanism, clip_norm=config.clip_norm, noise_multiplier=noise) for each in schedules]
 
 
 class Bench:
-    """One variant's model and clients. Training is a run's, less the messages, the ledgers and the calibration."""
+    """A run's own server and both halves of its algorithm, without the messages, the ledgers and the calibration."""
 
-    def __init__(self, config: RunConfig, task: Task, device: torch.device) -> None:
-        self._config, self._task = config, task
-        self._checkpoint = Checkpoint(str(config.model), config.max_length)
-        self._model = GlobalModel(
-            self._checkpoint, task, config.recipe(), seed=config.seed, device=device, token_budget=config.token_budget
-        )
-        if self._model.wants_centre:
-            self._model.centre_on_public_rows()
-        self._start = self._model.learner.parameters.snapshot()
+    def __init__(self, option: Option) -> None:
+        self._option, self._server = option, ServerSide(option.run, "pilot")
+        self._start = self._server.model.starting_weights()
 
     @cached_property
-    def _shards(self) -> list[Examples]:
-        config, train = self._config, self._checkpoint.tokenize(self._task.train)
-        shards = partition(train.labels, kind="iid", clients=config.clients, alpha=1, seed=config.seed)
-        return [self._model.learner.prepare(train.select(shard)) for shard in shards]
-
-    def mean_length(self) -> float:
-        return round(float(self._checkpoint.tokenize(self._task.train.at_most(5000, seed=0)).lengths.mean()), 1)
+    def _clients(self) -> list[tuple[Examples, Units]]:
+        task = self._option.task
+        rows = self._server.model.learner.prepare(self._server.checkpoint.tokenize(task.train))
+        return [(rows.select(each), task.train.select(each).units()) for each in shards_of(self._option.config, task)]
 
     def evaluate(self, weights: Weights) -> Outcome:
-        score = self._model.evaluate(weights)[0][self._task.objective.metrics[0]]
-        learner, examples = self._model.learner, self._model.evaluation[""]
-        loss = learner.objective.losses(
-            torch.tensor(learner.predict(learner.prepare(examples))), torch.tensor(examples.labels)
-        ).sum()
-        return Outcome(loss=max(float(loss) / len(examples), 1e-9), score=score)
+        model, learner = self._server.model, self._server.model.learner
+        score, examples = model.evaluate(weights)[0][model.objective.metrics[0]], model.evaluation[""]
+        outputs = torch.tensor(learner.predict(learner.prepare(examples)))
+        loss = learner.objective.losses(outputs, torch.tensor(examples.labels)).mean()
+        return Outcome(loss=round(max(float(loss), 1e-5), 5), score=round(score, 5))
 
-    def pilot(self, setup: Setup, ratio: float, on_round: Callable[[], None]) -> Pilot:
-        config, learner = self._config, self._model.learner
-        optimizer = config.optimizer_settings(width=self._checkpoint.width)
-        # Averaging the clients divides their noise by the root of their number.
-        noise_multiplier = ratio * setup.batch_size * math.sqrt(setup.clients)
-        weights, outcomes = self._start, []
-        states: list[State | None] = [None] * setup.clients
-        for taken in range(0, int(setup.steps[-1]), setup.local_steps):
-            average = FedAvg(weights, {}, learner, optimizer)
-            for client, examples in enumerate(self._shards):
-                schedule = Schedule(examples=len(examples), batch_size=setup.batch_size, steps=int(setup.steps[-1]))
-                plan = PrivacyPlan.of(
-                    schedule, config.mechanism(), clip_norm=config.clip_norm, noise_multiplier=noise_multiplier
+    def curve(self, setup: Setup, ratio: float) -> Iterator[Outcome]:
+        """Where the step size follows from the steps, each point is a run of its own."""
+        if learning_settings(self._option)["learning_rate"]:
+            return map(self.evaluate, self._train(setup, ratio, int(setup.steps[-1])))
+        return (self.evaluate(deque(self._train(setup, ratio, int(each)), 1).pop()) for each in setup.steps)
+
+    def _train(self, setup: Setup, ratio: float, steps: int) -> Iterator[Weights]:
+        """Yields the weights after every `setup.local_steps`."""
+        config, model, learner = self._option.config, self._server.model, self._server.model.learner
+        plans = plans_at(ratio, self._option, setup.batch_size, steps)
+        rate = learning_settings(self._option)["learning_rate"] or step_size_for(config, plans, model.objective)
+        optimizer = config.replace(learning_rate=rate).optimizer_settings(width=self._server.checkpoint.width)
+        algorithm, weights = config.algorithm or "fedavg", self._start
+        a_round, local_optimizer = (1, None) if algorithm == "fedsgd" else (setup.local_steps, optimizer)
+        states: list[State] = [{} for _ in range(len(plans) + 1)]  # the server's is the last
+        for taken in range(0, steps, a_round):
+            server, sent = ALGORITHMS[algorithm](weights, states[-1], learner, optimizer), model.for_training(weights)
+            for client, ((rows, units), plan) in enumerate(zip(self._clients, plans, strict=True)):
+                learner.parameters.load(sent)
+                trainer = Trainer(
+                    learner, rows, plan, local_optimizer, steps_taken=taken, state=states[client], units=units
                 )
-                learner.parameters.load(weights)
-                trainer = Trainer(learner, examples, plan, optimizer, steps_taken=taken, state=states[client])
-                average.add(weight_change(trainer, learner.parameters, weights, setup.local_steps, lambda: None), plan)
+                server.add(LOCAL_ROUNDS[algorithm](trainer, learner.parameters, sent, a_round, lambda: None), plan)
                 states[client] = trainer.state()
-            weights, _ = average.result()
-            outcomes.append(self.evaluate(weights))
-            on_round()
-        losses, scores = (tuple(round(getattr(each, name), 5) for each in outcomes) for name in ("loss", "score"))
-        return Pilot(ratio=ratio, seed=config.seed, losses=losses, scores=scores)
-
-
-@contextmanager
-def holding(folder: Path) -> Iterator[None]:
-    lock = FileLock(folder / ".lock", timeout=0)
-    try:
-        (folder / "pilots").mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except Timeout:
-        raise RunError(f"another process is fitting in {folder}: wait for it, or stop it first") from None
-    except OSError as error:
-        raise InputError(f"cannot write to {folder}: {error.strerror}. Choose another folder") from None
-    try:
-        yield
-    finally:
-        lock.release()
+            weights, states[-1] = server.result()
+            if (taken + a_round) % setup.local_steps == 0:
+                yield weights
 
 
 def run_pilots(
-    grid: Grid,
-    task: Task,
-    folder: Path,
-    *,
-    device: torch.device,
-    monotone_loss: bool,
-    on_round: Callable[[int, int], None] = lambda done, rounds: None,
+    options: Sequence[Option], setup: Setup, folder: Path, grid: Grid, on_point: Callable[[int, int], None]
 ) -> Fit:
     """A pilot that the folder holds already is not trained again, so the same call resumes or widens a grid."""
-    setup = _setup(grid.configs[0], task)
-    shapes = [read_shape(str(config.model)) for config in grid.configs]  # a wrong name fails before any training
-    in_all, done = len(grid.configs) * grid.seeds * len(set(grid.ratios)) * setup.rounds, count(1)
-    variants = []
-    for config, shape in zip(grid.configs, shapes, strict=True):
-        settings, pilots = learning_settings(config, width=shape.width), []
-        for seed in range(grid.seeds):
-            bench = Bench(config.replace(seed=seed), task, device)
-            for ratio in sorted(set(grid.ratios)):
-                identity = json.dumps([setup.model_dump(), settings, seed, ratio], sort_keys=True)
-                file = folder / "pilots" / f"{hashlib.sha256(identity.encode()).hexdigest()[:24]}.json"
-                pilots.append(_kept_or_trained(file, bench, setup, ratio, lambda: on_round(next(done), in_all)))
-                _announce(settings, pilots[-1], setup.metric)
-        variants.append(Variant(settings=settings, shape=shape, length=bench.mean_length(), pilots=tuple(pilots)))
-    return Fit(version=flip.__version__, setup=setup, monotone_loss=monotone_loss, variants=tuple(variants))
+    ratios = sorted(set(grid.ratios))
+    in_all, done, variants = len(options) * grid.seeds * len(ratios) * setup.rounds, count(1), []
+    for option in options:
+        settings, pilots = learning_settings(option), []
+        for seed, ratio in product(range(grid.seeds), ratios):
+            if ratio == ratios[0]:
+                bench = Bench(replace(option, request=option.request.replace(seed=seed)))
+            identity = json.dumps([setup.model_dump(), settings, seed, ratio], sort_keys=True)
+            file = folder / f"{hashlib.sha256(identity.encode()).hexdigest()[:24]}.json"
+            pilots.append(
+                pilot := _kept_or_trained(file, bench, setup, ratio, seed, lambda: on_point(next(done), in_all))
+            )
+            name = f"{option.config.model}, train {option.config.train}, ratio {ratio:g}"
+            logger.info("%s: loss %.4f, %s %.4f", name, pilot.losses[-1], setup.metric, pilot.scores[-1])
+        shape = Shape.of(option.config)
+        variants.append(Variant(settings=settings, shape=shape, length=option.length, pilots=tuple(pilots)))
+    return Fit(version=flip.__version__, setup=setup, monotone_loss=grid.monotone_loss, variants=tuple(variants))
 
 
-def _kept_or_trained(file: Path, bench: Bench, setup: Setup, ratio: float, on_round: Callable[[], None]) -> Pilot:
+def _kept_or_trained(
+    file: Path, bench: Bench, setup: Setup, ratio: float, seed: int, on_point: Callable[[], None]
+) -> Pilot:
     with suppress(FileNotFoundError, ValueError):  # a damaged one is trained again
         pilot = Pilot.model_validate_json(file.read_bytes())
         for _ in pilot.losses:
-            on_round()
+            on_point()
         return pilot
+    points = []
     try:
-        pilot = bench.pilot(setup, ratio, on_round)
+        for outcome in bench.curve(setup, ratio):
+            points.append((outcome.loss, outcome.score))
+            on_point()
     except (NotFinite, Divergence):
         raise RunError(f"the pilot at ratio {ratio:g} diverged: give lower learning_rates") from None
-    replace_text(file, pilot.model_dump_json())
+    losses, scores = zip(*points, strict=True)
+    replace_text(file, (pilot := Pilot(ratio=ratio, seed=seed, losses=losses, scores=scores)).model_dump_json())
     return pilot
-
-
-def _announce(settings: dict[str, Any], pilot: Pilot, metric: str) -> None:
-    name = "{model}, train {train}, rate {learning_rate:g}".format(**settings)
-    logger.info("%s, ratio %g: loss %.4f, %s %.4f", name, pilot.ratio, pilot.losses[-1], metric, pilot.scores[-1])
-
-
-def _setup(config: RunConfig, task: Task) -> Setup:
-    train, evaluation = task.train, task.evaluation[""]
-    if config.batch_size is None or config.local_steps is None:
-        raise ValueError("the batch size and the steps of a round are not filled in")
-    if config.batch_size > len(train) // config.clients:
-        raise InputError(
-            f"batch_size is {config.batch_size}, but a client has only {len(train) // config.clients} examples: "
-            "lower batch_size, or use fewer clients"
-        )
-    content = json.dumps([[split.columns, split.labels.tolist()] for split in (train, evaluation)])
-    return Setup(
-        task=None if config.data else config.task,
-        title=task.title,
-        fingerprint=hashlib.sha256(content.encode()).hexdigest(),
-        metric=task.objective.metrics[0],
-        evaluated=len(evaluation),
-        clients=config.clients,
-        examples=len(train),
-        batch_size=config.batch_size,
-        rounds=config.rounds,
-        local_steps=config.local_steps,
-    )

@@ -3,35 +3,34 @@
 import hashlib
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Literal
 
-import torch
-
 from flip.accounting import epsilon_spent
-from flip.config import DEFAULT_BATCH_SIZE, RunConfig
+from flip.config import RunConfig
 from flip.config.record import Record
-from flip.data.loading import load_task
+from flip.data.loading import NO_TABLES, load_task
 from flip.data.partitions import shard_sizes
-from flip.mechanism import PrivacyPlan, Schedule
-from flip.planner import advice
-from flip.planner.fit import FIT_FILE, Fit, Outcome, Trial, Variant, learning_settings
-from flip.planner.options import Caps
-from flip.planner.pilots import Bench
+from flip.federation import lifecycle
+from flip.planner.fit import Fit, Outcome, Trial, learning_settings
+from flip.planner.options import Caps, Option
+from flip.planner.pilots import Bench, plans_at
+from flip.planner.prediction import BATCH_REACH, OutsideFit, frontier, predict
 from flip.runs.folder import RunFolder
-from flip.storage import replace_text
 
 DEFAULT, RECOMMENDED = "default", "recommended"
 STRICT_EPSILON = 1.0
 _OF_THIS_MACHINE = {"task", "glue_dir", "data", "eval_data", "device", "token_budget", "out"}
+_TUNED = {"learning_rate", "optimizer", "clip_norm", "algorithm"}
 
 logger = logging.getLogger(__name__)
 
 
 class Contest(Record):
-    """The recommendation against flip's default schedule, at no more compute. Scores are means over the seeds."""
+    """The fit's best run against flip's usual one, at no more compute. Scores are means over the seeds."""
 
     baseline: str  # the model and training mode that took flip's defaults
     epsilon: float
@@ -43,97 +42,71 @@ class Contest(Record):
     verdict: Literal["gain", "tie", "loss"]  # a gain must have been predicted, and be beyond the fit's error
 
 
-def save(fit: Fit, folder: Path) -> None:
-    replace_text(folder / FIT_FILE, fit.model_dump_json() + "\n")
-
-
-def freeze(fit: Fit, config: RunConfig, compared_examples: int | None = None) -> Fit:
-    """Adds the runs to be made, with their predictions. `config` has the data and the budget."""
-    smaller = config.replace(max_examples=compared_examples) if compared_examples else config
+def freeze(fit: Fit, options: Sequence[Option], compared_examples: int | None) -> Fit:
+    """Adds the runs to be made, with their predictions. `options` are the variants' runs, with flip's own schedules."""
     trials = []
-    for name, chosen in (*_contestants(fit, smaller), *_probes(fit, config)):
+    for name, option in (*_contestants(fit, options, compared_examples), *_probes(fit, options)):
         try:
-            prediction = advice.predict(fit, chosen, sizes_of(fit, chosen))
-        except advice.OutsideFit as reason:
+            predicted = predict(fit, option).outcome
+        except OutsideFit as reason:
             logger.warning("No held-out run %r: %s", name, reason)
             continue
-        settings = chosen.model_dump(mode="json", exclude_unset=True, exclude_none=True, exclude=_OF_THIS_MACHINE)
-        trials.append(
-            Trial(name=name, settings=settings, flops=prediction.option.cost.flops, predicted=prediction.outcome)
-        )
+        config = option.config.replace(**learning_settings(option), batch_size=option.batch_size, sample_rate=None)
+        settings = config.model_dump(mode="json", exclude_unset=True, exclude_none=True, exclude=_OF_THIS_MACHINE)
+        trials.append(Trial(name=name, settings=settings, flops=option.cost.flops, predicted=predicted))
     return fit.model_copy(update={"trials": tuple(trials)})
 
 
-def sizes_of(fit: Fit, config: RunConfig) -> list[int]:
-    return shard_sizes(min(config.max_examples or fit.setup.examples, fit.setup.examples), "iid", fit.setup.clients)
-
-
-def _contestants(fit: Fit, config: RunConfig) -> Iterator[tuple[str, RunConfig]]:
-    """With as many new seeds as the pilots had. The default is the first variant with flip's own settings."""
-    sizes, seeds = sizes_of(fit, config), {pilot.seed for pilot in fit.variants[0].pilots}
+def _contestants(fit: Fit, options: Sequence[Option], examples: int | None) -> Iterator[tuple[str, Option]]:
+    """With as many new seeds as the pilots had. The default is the first variant's run with flip's own settings."""
+    default = options[0]
+    if examples and examples < fit.setup.examples:
+        default = replace(default.changed(max_examples=examples), sizes=shard_sizes(examples, "iid", fit.setup.clients))
+    default = replace(default, request=RunConfig(**default.request.model_dump(exclude_unset=True, exclude=_TUNED)))
     try:
-        usual = next(filter(_has_usual_settings, fit.variants), None)
-        if usual is None:
-            raise advice.OutsideFit("no pilot has flip's default settings")
-        default = config.replace(**usual.settings, batch_size=min(DEFAULT_BATCH_SIZE, *sizes), local_epochs=1)
-        caps = Caps(flops=advice.predict(fit, default, sizes).option.cost.flops)
-        best = advice.frontier(fit, advice.fitted_options(fit, config, sizes), caps)[-1]
-    except advice.OutsideFit as reason:
-        logger.warning("The recommendation is not compared with the default: %s", reason)
+        caps = Caps(flops=predict(fit, default).option.cost.flops)
+        best = frontier(fit, [default.changed(model=None, train="auto")], caps)[-1].option
+    except OutsideFit as reason:
+        logger.warning("The fit's best run is not compared with the default: %s", reason)
         return
-    for seed in range(len(seeds), 2 * len(seeds)):
-        yield DEFAULT, default.replace(seed=seed)
-        yield RECOMMENDED, best.option.config.replace(seed=seed)
+    seeds = len({pilot.seed for pilot in fit.variants[0].pilots})
+    for seed in range(seeds, 2 * seeds):
+        yield DEFAULT, default.changed(seed=seed)
+        yield RECOMMENDED, best.changed(seed=seed)
 
 
-def _probes(fit: Fit, config: RunConfig) -> Iterator[tuple[str, RunConfig]]:
+def _probes(fit: Fit, options: Sequence[Option]) -> Iterator[tuple[str, Option]]:
     """Short runs on the pilots' shards, so that only the budget or the batch size differs. Noise and draws are new."""
-    pilots, sizes = fit.setup, sizes_of(fit, config)
-    smaller, larger = math.ceil(pilots.batch_size / advice.BATCH_REACH), pilots.batch_size * advice.BATCH_REACH
-    local_steps = math.ceil(max(pilots.steps[0], pilots.steps[-1] / 5) / config.rounds)
-    for variant in fit.variants:
-        base = config.replace(**variant.settings, batch_size=pilots.batch_size, local_steps=local_steps)
-        yield "strict budget", base.replace(epsilon=STRICT_EPSILON)
-        for name, batch_size in (("smaller batch", smaller), ("larger batch", min(larger, *sizes))):
-            yield name, _at_a_middle_ratio(base.replace(batch_size=batch_size), variant, sizes)
+    pilots = fit.setup
+    for option, variant in zip(options, fit.variants, strict=True):
+        steps = option.stride * math.ceil(max(pilots.steps[0], pilots.steps[-1] / 5) / option.stride)
+        yield "strict budget", option.with_schedule(pilots.batch_size, steps).changed(epsilon=STRICT_EPSILON)
+        # Both batch sizes get the epsilon that gives one ratio, between two of the pilots'.
+        above = min(len(variant.ratios) // 2 + 1, len(variant.ratios) - 1)
+        ratio = math.sqrt(variant.ratios[above - 1] * variant.ratios[above])
+        for name, factor in (("smaller batch", 1 / BATCH_REACH), ("larger batch", BATCH_REACH)):
+            batch_size = min(math.ceil(pilots.batch_size * factor), *option.sizes)
+            plan = plans_at(ratio, option, batch_size, steps)[-1]
+            epsilon = float(f"{epsilon_spent(plan, steps=steps, delta=option.config.delta):.3g}")
+            yield name, option.with_schedule(batch_size, steps).changed(epsilon=epsilon)
 
 
-def _has_usual_settings(variant: Variant) -> bool:
-    plain = RunConfig(**{name: variant.settings[name] for name in ("model", "train", "max_length")})
-    return variant.settings == learning_settings(plain, width=variant.shape.width)
-
-
-def _at_a_middle_ratio(config: RunConfig, variant: Variant, sizes: list[int]) -> RunConfig:
-    """With the epsilon that gives a ratio between two of the pilots', the same for every batch size."""
-    above = min(len(variant.ratios) // 2 + 1, len(variant.ratios) - 1)
-    ratio = math.sqrt(variant.ratios[above - 1] * variant.ratios[above])
-    batch_size, steps = config.batch_size or 1, config.rounds * (config.local_steps or 1)
-    plan = PrivacyPlan.of(
-        Schedule(examples=min(sizes), batch_size=batch_size, steps=steps),
-        config.mechanism(),
-        clip_norm=config.clip_norm,
-        noise_multiplier=ratio * batch_size * math.sqrt(len(sizes)),
-    )
-    return config.replace(epsilon=float(f"{epsilon_spent(plan, steps=steps, delta=config.delta):.3g}"))
-
-
-def measure(
-    fit: Fit, config: RunConfig, folder: Path, *, device: torch.device, finish: Callable[[RunConfig], None]
-) -> Fit:
-    """Makes the runs that have no result yet. `finish` takes a run to its end, from wherever its folder stands."""
-    here = config.model_dump(include=_OF_THIS_MACHINE, exclude_unset=True)
+def measure(fit: Fit, request: RunConfig, folder: Path) -> Fit:
+    """Makes the runs that have no result yet, or resumes them. `request` says where the data is."""
+    here = request.model_dump(include=_OF_THIS_MACHINE | {"scoring"}, exclude_unset=True)
     for number, trial in enumerate(fit.trials):
         if trial.measured:
             continue
         identity = hashlib.sha256((fit.setup.fingerprint + trial.model_dump_json()).encode()).hexdigest()[:12]
         run = RunFolder(folder / "runs" / f"{trial.name.replace(' ', '-')}-{identity}")
-        chosen = RunConfig(**here | trial.settings | {"out": run.path})
-        finish(chosen)
+        config = trial.config.replace(**here, out=run.path)
+        summary = lifecycle.resume(run.path) if run.holds_a_run() else lifecycle.start(config, NO_TABLES)
+        bench = Bench(Option(config, load_task(config), [client.size for client in summary.clients], 1))
         with run.locked():
-            measured = Bench(chosen, load_task(chosen), device).evaluate(run.rewind()[1] or {})
+            measured = bench.evaluate(run.rewind()[1] or {})
         logger.info("Held out, %s: loss %.4f, predicted %.4f", trial.name, measured.loss, trial.predicted.loss)
         trials = (*fit.trials[:number], trial.model_copy(update={"measured": measured}), *fit.trials[number + 1 :])
-        save(fit := fit.model_copy(update={"trials": trials}), folder)
+        (fit := fit.model_copy(update={"trials": trials})).save(folder)
     return fit
 
 

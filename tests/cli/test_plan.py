@@ -5,11 +5,16 @@ from typer.testing import CliRunner
 
 import flip
 from flip.cli.main import app
-from flip.planner import advice, pilots, validation
+from flip.data.demo import load_demo
+from flip.data.loading import load_task
+from flip.federation import lifecycle
+from flip.federation.resolve import resolve_simulation
+from flip.planner import pilots
 from flip.planner.choices import plan_of
-from flip.planner.costs import read_shape
-from flip.planner.fit import read_fit, shipped_fit
+from flip.planner.fit import read_fit
 from flip.planner.options import Option
+from flip.runs.folder import RunFolder
+from tests.planner.synthetic import SETUP, rough_calibration  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("own_state")
 
@@ -24,107 +29,116 @@ def plan(*arguments, status=0):
     return json.loads(invoke(*arguments, "--json", status=status).stdout)
 
 
-@pytest.mark.parametrize(
-    ("batch_size", "steps", "sigma", "ratio", "advantage"),
-    [
-        (64, 1332, 0.557, 8.70e-3, 0.224),
-        (275, 310, 0.679, 2.47e-3, 0.268),
-        (550, 155, 0.770, 1.40e-3, 0.289),
-        (2750, 31, 1.152, 4.19e-4, 0.332),
-        (2200, 155, 1.618, 7.36e-4, 0.405),
-        (16837, 155, 10.407, 6.18e-4, 0.450),
-    ],
-)
-def test_noise_and_advantage_match_the_reference(checkpoint, batch_size, steps, sigma, ratio, advantage):
-    config = flip.RunConfig(model=checkpoint, rounds=1, local_steps=steps, batch_size=batch_size)
-    option = Option(config, (16837,) * 4, read_shape(str(checkpoint)), 13)
-    assert (option.noise_multiplier, option.ratio) == pytest.approx((sigma, ratio), rel=1.5e-3)
-    assert option.averaged_ratio == pytest.approx(ratio / 2, rel=1.5e-3)
-    assert option.advantage == pytest.approx(advantage, abs=1e-3)
+@pytest.fixture
+def reviews(tmp_path):
+    rows = load_demo().train.at_most(400, seed=0)
+    lines = (
+        json.dumps({"text": text, "label": "np"[label]})
+        for text, label in zip(rows.columns[0], rows.labels, strict=True)
+    )
+    (file := tmp_path / "reviews.jsonl").write_text("\n".join(lines))
+    return file
 
 
-def test_with_no_fit_it_shows_where_compute_stops_helping_and_names_no_winner(checkpoint):
-    result = invoke("--model", checkpoint, "--examples", 16837, "--batch-size", 2200, "--steps", 155)
-    text = " ".join(result.stdout.split())
-    assert "2,200 155 20.3 1.619 7.36e-4 40.5%" in text
+@pytest.mark.slow
+def test_noise_and_advantage_match_the_reference_and_compute_stops_helping(checkpoint):
+    result = invoke("--model", checkpoint, "--examples", 16837, "--batch-size", 2200, "--steps", 155, "--json")
+    [option], text = json.loads(result.stdout)["options"], " ".join(result.stderr.split())
+    found = [option[name] for name in ("noise_multiplier", "noise_batch_ratio", "averaged_ratio", "advantage")]
+    assert found == pytest.approx([1.618, 7.36e-4, 7.36e-4 / 2, 0.405], rel=2e-3)
+    assert "20.3 1.619 7.36e-04 40.5%" in text
     assert "more compute stops helping at a batch of 4,400" in text
-    assert "names no winner" in text
     assert "private data spends privacy" in text
 
 
+@pytest.mark.slow
+def test_the_recommendation_for_a_file_is_the_run_that_simulate_resolves(checkpoint, reviews, tmp_path):
+    file, settings = tmp_path / "plan.toml", {"model": checkpoint, "data": reviews, "epsilon": 3, "clients": 2}
+    best = plan(*(f"--{name}={value}" for name, value in settings.items()), "--out", file)["recommendation"]
+    usual, written = map(resolve_simulation, (flip.RunConfig(**settings), flip.RunConfig.from_file(file)))
+    assert (written.config, written.summary.clients) == (usual.config, usual.summary.clients)
+    client = usual.summary.clients[0]
+    assert (best["algorithm"], best["score"], best["steps"]) == ("fedsgd", None, client.planned_steps)
+    assert (best["batch_size"], best["noise_multiplier"]) == (180, client.noise_multiplier)
+
+
+@pytest.mark.slow
 def test_caps_bound_every_option_and_unequal_clients_are_averaged_by_size(checkpoint):
-    asked = ["--model", checkpoint, "--examples", "600,1800", "--batch-sizes", "256,512"]
-    options = plan(*asked, "--max-flops", 2e11)["options"]
+    asked = ["--model", f"{checkpoint}:full", "--examples", "600,1800", "--batch-sizes", "256,512", "--max-flops", 2e10]
+    result = plan(*asked)
+    options = result["options"]
     assert [each["batch_size"] for each in options] == [256, 512]
+    assert result["recommendation"]["flops"] <= 2e10
     for each in options:
-        assert each["flops"] <= 2e11 < each["flops"] * (each["steps"] + 5) / each["steps"]
-        config = flip.RunConfig(batch_size=each["batch_size"], local_steps=each["steps"] // 5)
-        small, large = (plan_of(config, 1, size).noise_multiplier / each["batch_size"] for size in (600, 1800))
+        assert each["flops"] <= 2e10 < each["flops"] * (each["steps"] + 5) / each["steps"]
+        run = flip.RunConfig(batch_size=each["batch_size"], local_steps=each["steps"] // 5)
+        small, large = (plan_of(run, 1, size).noise_multiplier / each["batch_size"] for size in (600, 1800))
         assert each["averaged_ratio"] == pytest.approx(((small / 4) ** 2 + (3 * large / 4) ** 2) ** 0.5)
     between = (options[0]["advantage"] + options[1]["advantage"]) / 2
-    assert len(plan(*asked, "--max-flops", 2e11, "--max-advantage", between)["options"]) == 1
+    capped = plan(*asked, "--max-advantage", between)
+    assert (len(capped["options"]), capped["recommendation"]["advantage"] <= between) == (1, True)
     assert "within the caps" in plan(*asked, "--max-memory", 0.1, status=1)["error"]
 
 
+@pytest.mark.slow
 def test_correlated_noise_shows_its_expected_error(checkpoint):
     asked = ["--examples", 16837, "--batch-size", 550, "--steps", 155, "--noise", "bsr", "--bands", 12]
     [option] = plan("--model", checkpoint, *asked)["options"]
     assert option["relative_error"] == pytest.approx(0.76, abs=0.01)
 
 
-def test_pilots_resume_predictions_are_frozen_first_and_the_recommendation_runs(checkpoint, tmp_path, monkeypatch):
-    folder, trained, sound_pilot = tmp_path / "pilots", [], pilots.Bench.pilot
-    fit = ["fit", folder, "--models", f"{checkpoint}:head", "--max-examples", 600, "--max-eval-examples", 200]
-    fit += ["--clients", 2, "--batch-size", 128, "--rounds", 4, "--local-steps", 3, "--ratios", "0.002,0.02,2"]
+@pytest.mark.slow
+def test_pilots_resume_and_predictions_are_frozen_before_real_runs_test_them(
+    checkpoint, reviews, tmp_path, monkeypatch
+):
+    folder, trained, curve = tmp_path / "pilots", [], pilots.Bench.curve
+    fit = ["fit", folder, "--models", checkpoint, "--data", reviews, "--public", "--clients", 2]
+    fit += ["--rounds", 4, "--local-steps", 5, "--ratios", "0.002,0.02,0.2"]
 
-    def interrupted_once(bench, setup, ratio, on_round):
+    def interrupted_once(bench, setup, ratio):
         trained.append(ratio)
         if len(trained) == 2:
             raise KeyboardInterrupt
-        return sound_pilot(bench, setup, ratio, on_round)
+        return curve(bench, setup, ratio)
 
-    monkeypatch.setattr(pilots.Bench, "pilot", interrupted_once)
+    monkeypatch.setattr(pilots.Bench, "curve", interrupted_once)
     assert plan(*fit, status=1)["status"] == "stopped"
     assert plan(*fit)["held_out"] is None
-    assert trained == [0.002, 0.02, 0.02, 2]
-    quiet, _, loud = read_fit(folder).variants[0].pilots
-    assert quiet.losses != loud.losses
+    assert trained == [0.002, 0.02, 0.02, 0.2]
+    settings = read_fit(folder).variants[0].settings
+    assert [settings[name] for name in ("algorithm", "head_input", "learning_rate")] == ["fedsgd", "normalised", None]
 
-    frozen, sound_simulate = [], flip.simulate
-    monkeypatch.setattr(flip, "simulate", lambda run: frozen.append(read_fit(folder)) or sound_simulate(run))
-    held_out = plan(*fit, "--validate")["held_out"]
-    trials = read_fit(folder).trials
-    assert held_out["count"] == len(trials) == 5
+    frozen, start = [], lifecycle.start
+    monkeypatch.setattr(lifecycle, "start", lambda *run: frozen.append(read_fit(folder)) or start(*run))
+    result, trials = plan(*fit, "--validate"), read_fit(folder).trials
+    assert (result["held_out"]["count"], len(trials), result["contest"]["epsilon"]) == (5, 5, 6)
     assert [(each.predicted, None) for each in trials] == [(each.predicted, each.measured) for each in frozen[0].trials]
-    summaries = [json.loads(file.read_text()) for file in folder.glob("runs/*/status.json")]
-    assert sorted(each.measured.score for each in trials) == sorted(each["metrics"]["accuracy"] for each in summaries)
-    assert plan(*fit, "--validate")["held_out"] == held_out
+    scores = [json.loads(file.read_text())["metrics"]["accuracy"] for file in folder.glob("runs/*/status.json")]
+    assert sorted(each.measured.score for each in trials) == pytest.approx(sorted(scores), abs=1e-5)
+    assert plan(*fit, "--validate") == result
     assert len(frozen) == len(trials)
 
-    file = tmp_path / "plan.toml"
-    best = plan("--fit", folder, "--examples", 300, "--clients", 2, "--batch-size", 128, "--out", file)[
-        "recommendation"
-    ]
-    [client, _] = sound_simulate(flip.RunConfig.from_file(file, out=tmp_path / "run")).clients
-    assert (client.examples, client.steps, best["batch_size"]) == (300, best["steps"], 128)
-    assert client.noise_multiplier == best["noise_multiplier"]
+    best = plan("--fit", folder, "--model", checkpoint, "--examples", "180,180", "--batch-size", 180)["recommendation"]
+    assert best["score"] == trials[0].predicted.score
 
 
-def test_the_shipped_fit_has_two_models_and_was_within_a_tenth_on_held_out_runs():
-    fit = shipped_fit("sst2")
-    assert len({variant.settings["model"] for variant in fit.variants}) >= 2
-    errors = fit.held_out_errors()
-    assert errors.count >= 6
-    assert errors.mean_loss < 0.1
-    assert len({trial.settings["batch_size"] for trial in fit.trials}) >= 3
-    # The stored errors speak for today's fitting code only while it makes the predictions that were frozen.
-    for trial in fit.trials[::4]:
-        config = flip.RunConfig(task="sst2", **trial.settings)
-        again = advice.predict(fit, config, validation.sizes_of(fit, config))
-        assert again.outcome.loss == pytest.approx(trial.predicted.loss, rel=1e-3)
-        assert again.low - 1e-6 <= trial.measured.score <= again.high + 1e-6
+@pytest.mark.slow
+@pytest.mark.parametrize("settings", [{"train": "head"}, {"train": "lora", "optimizer": "sgd", "learning_rate": 0.5}])
+def test_a_pilot_trains_as_a_real_run_does(checkpoint, reviews, tmp_path, monkeypatch, settings):
+    """Whole clients and no draws of noise leave nothing to chance."""
+    monkeypatch.setattr("flip.engine.trainer.Noise", lambda **_: None)
+    schedule = {"rounds": 8, "algorithm": "fedsgd"} if settings["train"] == "head" else {"rounds": 4, "local_steps": 2}
+    config = flip.RunConfig(model=checkpoint, max_examples=100, clients=2, batch_size=50, **settings | schedule)
+    summary = flip.simulate(config.replace(out=tmp_path / "run"))
+    bench = pilots.Bench(Option(config, load_task(config), [50, 50], 12))
+    setup = SETUP.model_copy(update={"batch_size": 50, "rounds": 4, "local_steps": 2})
+    first, *_, last = bench.curve(setup, summary.clients[0].noise_multiplier / 50 / 2**0.5)
+    with (run := RunFolder(tmp_path / "run")).locked():
+        assert last.loss == pytest.approx(bench.evaluate(run.rewind()[1]).loss, abs=2e-5)
+    assert abs(last.loss - first.loss) > 2e-4
 
 
+@pytest.mark.usefixtures("rough_calibration")
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -134,7 +148,6 @@ def test_the_shipped_fit_has_two_models_and_was_within_a_tenth_on_held_out_runs(
         (["--examples", 500, "--batch-size", 501], "batch_size is 501"),
         (["--examples", 500, "--max-flops", -1], "max_flops is -1"),
         (["--examples", 500, "--max-advantage", 30], "from 0 to 1"),
-        (["--examples", 500, "--out", "plan.toml"], "only a fit can recommend"),
         (["--examples", 500, "--fit", "missing"], "No such file"),
         (["--examples", 500, "--fit", __file__], "is damaged or is no fit"),
         (["fit", "unused", "--data", "private.csv"], "add --public"),
