@@ -14,8 +14,7 @@ import typer
 
 import flip
 from flip.cli.main import app
-from flip.models import hub
-from flip.outbound import SWITCHES
+from flip.outbound import SWITCHES, downloads
 from tests.processes import LOOPBACK_ONLY, require
 
 
@@ -55,7 +54,7 @@ def test_a_hub_out_of_reach_fails_at_once_and_names_the_offline_option(
             dead_hub.listen()
         endpoint = "http://{}:{}".format(*dead_hub.getsockname())
         monkeypatch.setenv("no_proxy", "*")
-        monkeypatch.setattr(hub, "_SECONDS_TO_ANSWER", 0.2)
+        monkeypatch.setattr(downloads, "_SECONDS_TO_ANSWER", 0.2)
         monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", endpoint)
         for name, value in {"ENDPOINT": endpoint, "HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": False}.items():
             monkeypatch.setattr(huggingface_hub.constants, name, value)

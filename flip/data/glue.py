@@ -10,8 +10,8 @@ from flip.data.files.contents import BROKEN, IS_BROKEN, decode, read_bounded
 from flip.data.files.table import Layout, Table
 from flip.data.task import Split, Task
 from flip.errors import InputError
-from flip.models import hub
 from flip.objectives import Classes, Score
+from flip.outbound import downloads
 
 HUB_REPOSITORY = "nyu-mll/glue"
 
@@ -102,7 +102,7 @@ def _read_hub(name: str, layout: _Layout, splits: list[str]) -> list[Split]:
     import datasets  # slow to import, and not needed for a folder
 
     patterns = [f"{name}/{split}-*.parquet" for split in splits]
-    folder = hub.fetch(
+    folder = downloads.fetch(
         HUB_REPOSITORY,
         kind="dataset",
         attempts=[patterns],

@@ -19,7 +19,7 @@ from flip.federation.sweep import Sweep
 from flip.runs.control import RunControl
 from flip.runs.folder import RunFolder
 from flip.runs.summary import Summary
-from flip.storage import is_locked, replace_text, state_home
+from flip.storage import is_locked, replace_text, state_home, user_path
 
 Kind = Literal["run", "sweep"]
 
@@ -28,7 +28,7 @@ class Launch:
     """The process behind a run or a sweep. Its terminal output may hold clients' errors, so it is kept privately."""
 
     def __init__(self, run: Path) -> None:
-        self.run = run.expanduser().resolve()
+        self.run = user_path(run).resolve()
         self._folder = _launches() / sha256(bytes(self.run)).hexdigest()[:32]
         self.log = self._folder / "terminal.log"
         self._result = self._folder / "result.json"

@@ -110,7 +110,8 @@ class Sweep:
         return (
             f"This sweep spends epsilon {epsilon:g} at delta {formatting.small_up(delta)} in all, on top of any "
             f"earlier runs. Each {self.config.unit} is trained on at every budget{twice}."
-            + " The noise is shared, so that assumes that few clients collude." * self.config.secure_aggregation
+            + " The noise is shared, so that assumes that few clients collude."
+            * self.config.secure_aggregation
         )
 
     def run(self, on_point: Callable[[Point], None] = lambda point: None) -> list[Row]:

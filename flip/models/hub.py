@@ -1,19 +1,16 @@
-"""The only place where flip contacts the Hugging Face hub, and only for what is not in the cache."""
+"""Finds a model's folder, and downloads the files that flip needs of one on the Hugging Face hub."""
 
 import json
 import logging
 import os
 import re
-from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from huggingface_hub import constants, repo_info, snapshot_download
-from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, RevisionNotFoundError
-
 from flip.errors import InputError
 from flip.models.usage import checkpoint_in
+from flip.outbound.downloads import download, find_cached
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +40,6 @@ _NEEDED_IF_LISTED = ["tokenizer_config.json", "encoder/tokenizer_config.json", *
 # In the order of transformers' preference. Each is one file, or shards beside an index.
 _WEIGHT_FORMATS = [("model", "safetensors"), ("pytorch_model", "bin")]
 _REVISION = re.compile(r"[\w-][\w.+-]*(/[\w-][\w.+-]*)*")  # it becomes a path in the cache
-_SECONDS_TO_ANSWER = 30
 
 
 def _in_either_place(files: list[str]) -> list[str]:
@@ -77,9 +73,9 @@ def model_folder(name: str, *, weights: bool, revision: str | None = None) -> Pa
         checkpoint = checkpoint_in(folder)
         return (checkpoint / "config.json").exists() and (not weights or _has_weights(checkpoint))
 
-    cached = _cached(name, "model", revision, _NEEDED_IF_LISTED)
+    cached = find_cached(name, "model", revision, _NEEDED_IF_LISTED)
     if cached and is_downloaded(cached) and (not weights or _has_tokenizer(checkpoint_in(cached))):
-        if not _cached(name, "model", cached.name, _ALL_BUT_WEIGHTS):
+        if not find_cached(name, "model", cached.name, _ALL_BUT_WEIGHTS):
             _complete(name, cached)
         return cached
 
@@ -88,7 +84,7 @@ def model_folder(name: str, *, weights: bool, revision: str | None = None) -> Pa
     for stem, suffix in _WEIGHT_FORMATS if weights else []:
         for files in ([f"{stem}.{suffix}"], [f"{stem}.{suffix}.index.json", f"{stem}-*.{suffix}"]):
             attempts.append([*_ALL_BUT_WEIGHTS, *_in_either_place(files)])
-    return _download(
+    return download(
         name,
         kind="model",
         revision=revision,
@@ -100,39 +96,11 @@ def model_folder(name: str, *, weights: bool, revision: str | None = None) -> Pa
     )
 
 
-def fetch(
-    repository: str,
-    *,
-    kind: str,
-    attempts: list[list[str]],
-    is_complete: Callable[[Path], bool],
-    failure: str,
-    remedy: str,
-) -> Path:
-    """A local folder with the repository's files. Each attempt lists file patterns; the first to do wins."""
-    for patterns in attempts:
-        if (folder := _cached(repository, kind, None, patterns)) and is_complete(folder):
-            return folder
-    return _download(
-        repository, kind=kind, revision=None, attempts=attempts, is_complete=is_complete, failure=failure, remedy=remedy
-    )
-
-
-def _cached(repository: str, kind: str, revision: str | None, patterns: list[str]) -> Path | None:
-    """None if the revision is not cached, or if the cached list of its files shows that one of these is missing."""
-    with suppress(OSError, ValueError):
-        found = snapshot_download(
-            repository, repo_type=kind, revision=revision, allow_patterns=patterns, local_files_only=True
-        )
-        return Path(str(found))
-    return None
-
-
 @cache  # so that a process waits for a hub that is out of reach only once
 def _complete(name: str, snapshot: Path) -> None:
     """Add the small files that a usable snapshot lacks, from the same commit."""
     try:
-        _download(
+        download(
             name,
             kind="model",
             revision=snapshot.name,
@@ -143,41 +111,6 @@ def _complete(name: str, snapshot: Path) -> None:
         )
     except InputError as error:
         logger.warning("%s", error)
-
-
-def _download(
-    repository: str,
-    *,
-    kind: str,
-    revision: str | None,
-    attempts: list[list[str]],
-    is_complete: Callable[[Path], bool],
-    failure: str,
-    remedy: str,
-) -> Path:
-    logger.info("Downloading %s from the Hugging Face hub", repository)
-    # A mirror may fetch a file before it answers. No argument sets this limit.
-    constants.HF_HUB_DOWNLOAD_TIMEOUT = max(constants.HF_HUB_DOWNLOAD_TIMEOUT, _SECONDS_TO_ANSWER)
-    try:
-        # A download's own first request has no time limit, and behind some firewalls never ends.
-        repo_info(repository, repo_type=kind, revision=revision, timeout=_SECONDS_TO_ANSWER)
-        for patterns in attempts:
-            found = snapshot_download(
-                repository, repo_type=kind, revision=revision, allow_patterns=patterns, etag_timeout=_SECONDS_TO_ANSWER
-            )
-            if is_complete(folder := Path(str(found))):
-                return folder
-        cause = "the repository lacks the files"
-    except GatedRepoError:
-        cause, remedy = "it is gated", "Ask for access on its page on the hub, and set HF_TOKEN to your access token"
-    except RevisionNotFoundError:
-        cause, remedy = f"it has no revision {revision!r}", "Give a branch, a tag or a commit that the hub lists"
-    except Exception as error:  # the hub's client raises its transport's errors as well as its own
-        cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
-        answer = error if isinstance(error, HfHubHTTPError) else error.__cause__
-        if isinstance(answer, HfHubHTTPError) and answer.response.status_code in (401, 403, 404):
-            remedy += ". If it is private or gated, set HF_TOKEN to a token that may read it"
-    raise InputError(f"{failure} ({cause}). {remedy}")
 
 
 def _has_tokenizer(folder: Path) -> bool:

@@ -12,7 +12,7 @@ SWITCHES = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "DISABLE_SAFETENSORS_CONVERSION": "1",
 }
-# For as long as flip uses Ray. `runtime/ray_engine.py` sees to the metadata probes, which have no switch.
+# For as long as flip uses Ray. `flower/ray_grid.py` sees to the metadata probes, which have no switch.
 RAY_SWITCHES = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
 
 
