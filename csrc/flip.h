@@ -17,6 +17,10 @@ enum { FLIP_BAD_ARGUMENT = -1 };  // any other status is CUDA's
 enum { FLIP_FLOAT32, FLIP_BFLOAT16 };
 enum { FLIP_LONGEST_LIST = 32 };
 
+// A row's squared length counts as at least this. A tiny row's products underflow in float32, yet times a huge row it
+// gives an ordinary gradient, which must not pass for zero.
+#define FLIP_LEAST_SQUARE 0x1p-80f
+
 // Rows start `stride` values apart. The matrices of one call have one type, and the CPU takes only FLIP_FLOAT32.
 typedef struct {
   void* data;

@@ -7,6 +7,7 @@ Every setting but the clients and epsilon is flip's default. Times are processor
 """
 
 import argparse
+import itertools
 import os
 import random
 import statistics
@@ -23,6 +24,7 @@ from experiments.results import mean_and_spread, table
 from flip.config import GLUE_MODEL
 from flip.data.task import Split
 from flip.engine.recipe import Recipe
+from flip.mechanism import PrivacyPlan
 from flip.models.assembly import assemble
 from flip.models.checkpoint import Checkpoint
 from flip.objectives import Classes
@@ -64,9 +66,10 @@ def masking_time(sst2: Path) -> None:
 
     terms = Terms.from_config(flip.RunConfig(secure_aggregation=True, clients=SITES, batch_size=BATCH_SIZE), 1)
     request, plan = RoundRequest(run_id="0" * 32, terms=terms, optimizer=None, round=1), terms.plan(16_837)
+    assert isinstance(plan, PrivacyPlan)
     parties = simulated_parties(SITES)
     manifest = Manifest(offers=tuple(party.offer(request, plan) for party in parties))
-    grid, request = parties[0].agree(manifest).grid, request.model_copy(update={"manifest": manifest.digest()})
+    grid, rounds = parties[0].agree(manifest).grid, itertools.count(1)
     total = MaskedSum(like=weights)
 
     def step() -> None:
@@ -74,7 +77,8 @@ def masking_time(sst2: Path) -> None:
         learner.add_clipped_gradients(batch, clip_norm=1.0)
 
     def mask() -> None:
-        total.add(parties[0].mask(request, plan, question_of(request, weights)).hide(weights, grid))
+        asked = request.model_copy(update={"manifest": manifest.digest(), "round": next(rounds)})
+        total.add(parties[0].mask(asked, plan, question_of(asked, weights)).hide(weights, grid))
 
     stepping, masking = _seconds(step, 3), _seconds(mask, 21)
     print(f"{len(learner.parameters.values):,} weights, {len(batch.tokens):,} tokens, {SITES} sites")
@@ -99,7 +103,7 @@ def main() -> None:
     parser.add_argument("--epsilon", type=float, default=3)
     given = parser.parse_args()
     if given.what == "accuracy":
-        accuracy(*given.files, given.clients, given.epsilon)
+        accuracy(given.files[0], given.files[1], given.clients, given.epsilon)
     else:
         masking_time(*given.files)
 

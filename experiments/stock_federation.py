@@ -1,4 +1,4 @@
-"""Full training of the 2-layer BERT on SST-2, written with Flower's own simulator and FedAvg, and Opacus's ghost clipping.
+"""Full training of the 2-layer BERT on SST-2, with Flower's own simulator and FedAvg, and Opacus's ghost clipping.
 
 python -m experiments.stock_federation [--token-budget 2048] [--rounds 5]
 

@@ -12,6 +12,7 @@ import pytest
 import flip
 from flip.models.history import read_history
 from flip.report.facts import build_report
+from flip.report.strength import assess
 from flip.report.verify import mismatches
 from flip.runs.folder import FORMAT_VERSION, RunFolder
 from flip.runs.index import known_runs
@@ -87,17 +88,22 @@ def test_a_newer_format_is_refused_and_left_as_it_is(stored):
     assert before == {path: path.read_bytes() for path in stored.rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize("stored", [1], indirect=True)
-def test_a_run_that_scores_exposed_rows_does_not_go_on_without_a_client_whose_data_changed(stored):
-    """Otherwise a longer file would expose rows that have been trained on."""
-    header, first, *rest = (stored / "rows.csv").read_text().splitlines()
-    (stored / "rows.csv").write_text("\n".join([header, first.replace(" ", " good ", 1), *rest]) + "\n")
-    with pytest.raises(flip.RunError, match="its data has changed"):
-        flip.resume(stored / "paused", quorum=1)
-
-
-@pytest.mark.parametrize("stored", [1], indirect=True)
 def test_a_resumed_run_learns_what_its_starting_model_was_trained_on(stored):
     earlier = [{"name": "first", "task": "rows.csv", "epsilon": None}]
     (stored / "base/history.json").write_text(json.dumps(earlier))
     assert [each.name for each in flip.resume(stored / "paused").inherited] == ["first"]
+
+
+def test_an_old_model_passes_on_its_ancestors_and_its_exposed_rows(stored):
+    (stored / "base/history.json").write_text(json.dumps([{"name": "first", "task": "rows.csv", "epsilon": None}]))
+    for model in (stored / "finished/model", flip.export(stored / "finished", stored / "exported")):
+        first, second = read_history(model)
+        assert (first.name, first.epsilon, second.exposed_rows) == ("first", None, True)
+    assert "are not protected" in (stored / "exported/README.md").read_text()
+
+
+def test_a_later_run_is_told_of_the_rows_that_an_old_one_exposed(stored):
+    for name in ("finished", "paused"):
+        run = RunFolder(stored / name).read()
+        report = build_report(run, Survey.of(known_runs(stored)))
+        assert "treated as public in 3 other runs" in assess(report, report.spending).reasons[0]

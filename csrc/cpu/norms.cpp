@@ -50,6 +50,7 @@ class Gram {
   }
 
   double at(int64_t s, int64_t t) const { return entries_[s * stride_ + t]; }
+  double square(int64_t s) const { return std::max<double>(at(s, s), FLIP_LEAST_SQUARE); }  // NaN stays NaN
 
  private:
   int64_t stride_ = 0;
@@ -76,7 +77,7 @@ void gram_norms(FlipMatrix inputs, FlipMatrix output_grads, const int64_t* offse
       grad_gram.compute(row_of(output_grads, first), rows, output_grads.width, output_grads.stride);
       double total = 0, row_norms = 0;
       for (int64_t s = 0; s < rows; ++s) {
-        const double own = (input_gram.at(s, s) + bias) * grad_gram.at(s, s);  // a bias's input is 1
+        const double own = (input_gram.square(s) + bias) * grad_gram.square(s);  // a bias's input is 1
         double cross = 0;
 #pragma omp simd reduction(+ : cross)
         for (int64_t t = 0; t < s; ++t) cross += (input_gram.at(s, t) + bias) * grad_gram.at(s, t);

@@ -16,6 +16,12 @@ struct Layer {
 template <typename T>
 using Layers = Jobs<Layer<T>>;
 
+// NaN stays NaN.
+template <typename Number>
+__device__ __forceinline__ Number as_square(Number value) {
+  return value < FLIP_LEAST_SQUARE ? FLIP_LEAST_SQUARE : value;
+}
+
 // |G^T A|^2 is the sum of (A A^T) * (G G^T). Both are symmetric, so only the lower triangle's tiles are formed.
 template <typename T, int kSide>
 FLIP_TILE_KERNEL(kSide) gram_partials(const __grid_constant__ Layers<T> layers, const int64_t* offsets,
@@ -40,9 +46,12 @@ FLIP_TILE_KERNEL(kSide) gram_partials(const __grid_constant__ Layers<T> layers, 
     double sum = 0;
 #pragma unroll
     for (int i = 0; i < Tile<T, kSide>::kCount; ++i) {
-      const float input = input_gram.entries[i], grad = grad_gram.entries[i];
+      float input = input_gram.entries[i], grad = grad_gram.entries[i];
+      if (down == across && (diagonal >> i & 1)) {
+        input = as_square(input), grad = as_square(grad);
+        row_norms += sqrtf(input + bias) * sqrtf(grad);
+      }
       sum += (double(input) + bias) * grad;  // a bias's input is 1
-      if (down == across && (diagonal >> i & 1)) row_norms += sqrtf(input + bias) * sqrtf(grad);
     }
     norm += down == across ? sum : 2 * sum;
   }
@@ -99,7 +108,7 @@ FLIP_TILE_KERNEL(kProductSide) product_partials(const __grid_constant__ Layers<T
   }
   for (int row = share.part * kWarps + warp(); row < inputs.rows; row += parts * kWarps) {
     const double input = squared_row_length(inputs, row) + bias, grad = squared_row_length(grads, row);
-    if (lane() == 0) row_norms += sqrt(input * grad);
+    if (lane() == 0) row_norms += sqrt(as_square(input) * as_square(grad));
   }
   share.report(partials + layers.starts[number], norm, row_norms);
 }

@@ -108,7 +108,7 @@ class _Bench:
     def head_of(self, gradient: Weights) -> Values:
         """In clip norms, a row for each class. Only its first column has anything but noise."""
         [head] = (tensor for tensor in gradient.values() if tensor.dim() == 2)
-        return head.double().numpy() / self.clip_norm
+        return (head.double() / self.clip_norm).numpy()
 
 
 def _check_step(bench: _Bench) -> Check:

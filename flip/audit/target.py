@@ -33,7 +33,7 @@ class Subject:
     @property
     def share(self) -> Share | None:
         """Under shared noise, the least that this plan allows: that of a whole roster with none stricter."""
-        return self.sharing and self.sharing.share([self.plan] * self.sharing.sites)
+        return self.sharing.share([self.plan] * self.sharing.sites) if self.sharing else None
 
     def describe(self) -> str:
         plan, mechanism, config, recipe = self.plan, self.plan.mechanism, self.config, self.config.recipe()

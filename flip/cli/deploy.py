@@ -211,7 +211,7 @@ def client(
         policy = Policy(
             cap=cap,
             adjacency=_adjacency(adjacency),
-            unit="person" if "person_column" in reading else "row",
+            person_column=reading.get("person_column"),
             allow_no_privacy=allow_no_privacy,
             peers=None if peers is None else pinned_peers(own_name, peers, colluders or 1),
             cap_alone=max_epsilon_alone,

@@ -37,7 +37,7 @@ class Reservation(Record):
     terms: Terms
     plan: Plan
     data_fingerprint: str
-    split_key: str = Field("", repr=False)  # secret; it decides which units are held out
+    split_key: str = Field(default="", repr=False)  # secret; it decides which units are held out
 
 
 class Entry(Record):

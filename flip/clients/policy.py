@@ -31,7 +31,7 @@ _HUB_NAME = re.compile(r"([A-Za-z0-9][\w.-]{0,95}/)?[A-Za-z0-9][\w.-]{0,95}", re
 class Policy:
     cap: Budget  # over all runs
     adjacency: Adjacency = "add-remove"
-    unit: Unit = "row"
+    person_column: str | None = None
     allow_no_privacy: bool = False
     peers: Peers | None = None  # None refuses shared noise
     cap_alone: float | None = None  # on the epsilon of all runs, should the peers collude
@@ -39,6 +39,10 @@ class Policy:
     model_folders: tuple[Path, ...] = ()  # a request names one by its last part alone
     device: torch.device
     token_budget: int | None = None
+
+    @property
+    def unit(self) -> Unit:
+        return "person" if self.person_column else "row"
 
     def check(self, terms: Terms, optimizer: OptimizerSettings | None, blueprint: Blueprint) -> None:
         self._check_privacy(terms)

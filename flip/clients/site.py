@@ -63,7 +63,7 @@ class Site:
         self._failures = 0
         self._paddings: dict[str, Padding] = {}  # by run
         self._precision: Precision | None = None
-        account = ledger.read().with_policy(policy.cap, policy.adjacency, policy.unit, policy.cap_alone)
+        account = ledger.read().with_policy(policy.cap, policy.adjacency, policy.person_column, policy.cap_alone)
         for run in account.runs:
             if not (run.ended or self._has_data_of(run)):
                 logger.warning("The data has changed, so run %s is refused until that is undone", run.run_id)

@@ -53,6 +53,7 @@ class Account(_Stored):
     cap: Budget | None = None  # None until the site first starts
     adjacency: Adjacency | None = None
     unit: Unit = "row"
+    person_column: str | None = None
     cap_alone: float | None = None
     runs: tuple[Charge, ...] = ()
 
@@ -109,8 +110,9 @@ class Account(_Stored):
         return self.model_copy(update={"runs": runs})
 
     def with_policy(
-        self, cap: Budget, adjacency: Adjacency, unit: Unit = "row", cap_alone: float | None = None
+        self, cap: Budget, adjacency: Adjacency, person_column: str | None = None, cap_alone: float | None = None
     ) -> Self:
+        unit, person_column = "person" if person_column else "row", person_column and person_column.casefold()
         if adjacency != self.adjacency and any(run.budget for run in self.runs):
             raise InputError(
                 f"adjacency is {adjacency!r}, but this site has spent under {self.adjacency!r}, and epsilons under "
@@ -121,7 +123,13 @@ class Account(_Stored):
             raise InputError(
                 f"this site has spent by the {self.unit}, and epsilons of two units cannot be added: {remedy}"
             )
-        return self.model_copy(update={"cap": cap, "adjacency": adjacency, "unit": unit, "cap_alone": cap_alone})
+        if person_column != self.person_column and any(run.budget for run in self.runs):
+            raise InputError(
+                f"this site has spent for the persons of column {self.person_column!r}, and another column may group "
+                "the rows differently: give that one, and restore its name in the file if it has changed"
+            )
+        terms = {"adjacency": adjacency, "unit": unit, "person_column": person_column}
+        return self.model_copy(update={"cap": cap, "cap_alone": cap_alone, **terms})
 
     def facts(self) -> dict[str, Any]:
         """After a run without privacy no epsilon holds, so none is given."""
@@ -194,7 +202,7 @@ class SiteLedger:
             cause = str(error).partition("\n")[0]
             raise LedgerDamage(
                 f"the ledger {self._file} is missing or damaged ({cause}), so the budget already spent is unknown. "
-                "Restore its latest copy"
+                "Stop the site, and restore its latest copy"
             ) from None
 
     def write(self, account: Account) -> None:

@@ -154,7 +154,9 @@ class RunOptions(BaseModel):
         str | None, Field(min_length=1, max_length=200), _running("For the panel and the report.", "the folder's")
     ] = None
     seed: Annotated[
-        int, Field(ge=0, lt=2**63), _running("Fixes partitions and new weights, never noise or private batches.")
+        int,
+        Field(ge=0, lt=2**63),
+        _running("Fixes partitions on this machine and new weights, never noise or private batches."),
     ] = 0
     device: Annotated[str, Field(pattern=DEVICE_PATTERN), _running("auto, cpu, cuda or cuda:N.")] = "auto"
     token_budget: Annotated[
@@ -172,5 +174,6 @@ class RunOptions(BaseModel):
     deployment: Path | None = None  # the server's folder, for a run on sites
     sites: tuple[str, ...] | None = None  # of a deployment, in the order of their client numbers
     alone: tuple[Count, Count] | None = None  # in a sweep: the one client that trains, and of how many
-    tables: int = Field(0, ge=0)  # how many Python objects were given in place of data files
+    tables: int = Field(default=0, ge=0)  # how many Python objects were given in place of data files
     eval_table: bool = False  # whether one was given in place of eval_data
+    public_shuffle: bool = False  # the seed alone deals out private rows, as in a run of flip 0.1.0

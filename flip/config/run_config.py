@@ -60,7 +60,9 @@ class RunConfig(RunOptions):
 
     def to_command(self) -> str:
         start = ["flip", "submit", str(self.deployment)] if self.deployment else ["flip", "simulate"]
-        flags = self.to_flags(set(type(self).model_fields) - {"deployment", "alone", "tables", "eval_table"})
+        flags = self.to_flags(
+            set(type(self).model_fields) - {"deployment", "alone", "tables", "eval_table", "public_shuffle"}
+        )
         return f"{shlex.join(start)} {flags}".strip()
 
     def to_flags(self, names: Iterable[str]) -> str:

@@ -11,11 +11,13 @@ from flip.data.demo import load_demo
 from flip.data.files.table import Layout, Source
 from flip.data.glue import load_glue
 from flip.data.own_files import load_files
+from flip.data.secret import shuffle_seed
 from flip.data.task import Split, Task
 from flip.errors import InputError
 from flip.storage import user_path
 
 _EXPOSED_SHARE = 0.1
+EXPOSED = "are held out for evaluation and are not protected"
 WHICH_ARE_EXPOSED = (
     "They are the rows at the first tenth of the places in numpy.random.default_rng(0).permutation(n), "
     "for the n rows of each file or named client, counted from 0"
@@ -64,7 +66,9 @@ def load_task(config: RunConfig, tables: Tables = NO_TABLES) -> Task:
         task = _with_exposed_rows(task)
     return replace(
         task,
-        train=task.train.at_most(config.max_examples, config.seed),
+        train=task.train.at_most(config.max_examples, shuffle_seed(config, "subset"))
+        if config.max_examples
+        else task.train,
         # The same rows for every seed, so that runs can be compared.
         evaluation={name: split.at_most(config.max_eval_examples, 0) for name, split in task.evaluation.items()},
     )
@@ -101,7 +105,7 @@ def _with_exposed_rows(task: Task) -> Task:
     if not len(exposed := np.concatenate(parts)):
         raise InputError(f"{task.title} has too few examples to hold any out: add rows, or give --eval-data")
     warning = (
-        f"{len(exposed)} of the {len(train)} rows of {task.title} are held out for evaluation and are not protected: "
+        f"{len(exposed)} of the {len(train)} rows of {task.title} {EXPOSED}: "
         f"metrics and the model draw on them with no noise. {WHICH_ARE_EXPOSED}"
     )
     evaluation: Split = train.select(exposed)

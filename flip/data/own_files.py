@@ -17,6 +17,7 @@ from flip.errors import InputError, MissingColumn
 from flip.objectives import Objective, objective_named
 
 ONE_ROW = "The guarantee is for one row: repeated rows, or several rows from one person, weaken it"
+SHARED_TEXTS = "are in the training data too, and so those are not protected"
 
 logger = logging.getLogger(__name__)
 
@@ -30,13 +31,13 @@ def load_files(sources: Sequence[Source], eval_data: "Source | None", layout: La
     warnings = [] if layout.person_column else [ONE_ROW]
     if objective.label_names and not layout.labels:
         warnings.append(label_names_warning(title))
-    digests, evaluation = tuple(_digest(reading) for reading in readings), {}
+    evaluation = {}
     if eval_data is not None:
         evaluation[""] = _read_evaluation(eval_data, layout, objective, readings)
         warnings.append(public_rows_warning(name := source_name(eval_data)))
         if shared := len(set(evaluation[""].rows()) & set(train.rows())):
             logger.warning("%s: %d of its texts are in the training data too", name, shared)
-            warnings.append(f"Some texts of {name} are in the training data too, and so those are not protected")
+            warnings.append(f"Some texts of {name} {SHARED_TEXTS}")
     return Task(
         title=title,
         objective=objective,
@@ -46,7 +47,8 @@ def load_files(sources: Sequence[Source], eval_data: "Source | None", layout: La
         notices=tuple(
             f"{name}: {notice}" for name, each in zip(names, readings, strict=True) for notice in each.notices
         ),
-        digests=digests,
+        digests=tuple(_digest(reading.texts) for reading in readings),
+        public_digests=tuple(_digest(split.columns) for split in evaluation.values()),
     )
 
 
@@ -137,7 +139,8 @@ def _read_evaluation(source: Source, layout: Layout, objective: Objective, train
         raise InputError(
             f"of data and eval_data {name}, one has pairs and the other single texts: give both the same columns"
         )
-    if _digest(reading) in map(_digest, training):
+    public = set(zip(*reading.texts, strict=True))
+    if any(public.issuperset(zip(*each.texts, strict=True)) for each in training):
         raise InputError(
             f"eval_data {name} holds the rows of a training file, and would make them public: leave --eval-data out, "
             "and the clients score held-out rows with noise"
@@ -157,6 +160,6 @@ def _read_public_rows(source: Source, layout: Layout) -> Reading:
         return read_aloud(source, replace(layout, person_column=None))
 
 
-def _digest(reading: Reading) -> str:
+def _digest(columns: Sequence[list[str]]) -> str:
     """The same for a copy of the texts, in any order and format."""
-    return hashlib.sha256(json.dumps(sorted(set(zip(*reading.texts, strict=True)))).encode()).hexdigest()
+    return hashlib.sha256(json.dumps(sorted(set(zip(*columns, strict=True)))).encode()).hexdigest()

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flip.config import Partition, RunConfig
+from flip.data.secret import shuffle_seed
 from flip.data.task import Task
 from flip.engine.examples import Indices
 from flip.errors import InputError
@@ -22,7 +23,9 @@ def shards_of(config: RunConfig, task: Task) -> list[Indices]:
     if (clients := task.train.clients) is None:
         units, alpha = task.train.units(), config.dirichlet_alpha
         labels = task.train.labels[units.first_rows()]
-        shards = partition(labels, kind=config.partition, clients=config.clients, alpha=alpha, seed=config.seed)
+        # The sizes of Dirichlet shards follow from the seed, and must be those that a dry run has shown.
+        seed = config.seed if config.partition == "dirichlet" else shuffle_seed(config, "shards")
+        shards = partition(labels, kind=config.partition, clients=config.clients, alpha=alpha, seed=seed)
         return [units.select(shard).all_rows() for shard in shards]
     sizes = np.bincount(clients, minlength=len(config.data_files) + config.tables)
     if config.is_set("clients") and config.clients != len(sizes):

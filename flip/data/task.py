@@ -61,6 +61,7 @@ class Task:
     warnings: tuple[str, ...] = ()  # what about this data weakens the guarantee; stored, so nothing private
     notices: tuple[str, ...] = ()  # how the data was read, for its owner alone; never stored
     digests: tuple[str, ...] = field(default=(), repr=False)  # of each file's texts; private
+    public_digests: tuple[str, ...] = field(default=(), repr=False)  # the same of the file that is declared public
     pairs: bool | None = None  # for a task with no rows to tell by
 
     @property

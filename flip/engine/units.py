@@ -36,7 +36,8 @@ class Units:
 
     def all_rows(self) -> Indices:
         ends = self.counts.cumsum()
-        return self.rows.take(np.repeat(self.starts - (ends - self.counts), self.counts) + np.arange(self.counts.sum()))
+        places: Indices = np.repeat(self.starts - (ends - self.counts), self.counts) + np.arange(self.counts.sum())
+        return self.rows[places]
 
     def first_rows(self) -> Indices:
         return self.rows[self.starts]

@@ -130,7 +130,7 @@ def _finish(transport: Transport, folder: RunFolder) -> Summary:
     summary = folder.current_summary(run.unstarted().changed(run=folder.path))
     summary = summary.changed(inherited=summary.inherited or run.summary.inherited)  # flip 0.1.0 did not note it
     journal = Journal(folder, summary, run.terms, transport.observer.changed)
-    note_in_index = partial(register, server.run_id, folder, server.config, digests=run.task.digests)
+    note_in_index = partial(register, server.run_id, folder, server.config, task=run.task)
 
     def begin() -> None:
         note_in_index(journal.summary)

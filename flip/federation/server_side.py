@@ -11,6 +11,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from flip import __version__, formatting
+from flip.data.loading import EXPOSED
+from flip.data.own_files import SHARED_TEXTS
 from flip.errors import InputError, RunError
 from flip.federation.resolve import ResolvedRun
 from flip.models import hub
@@ -155,6 +157,11 @@ def export_model(model: GlobalModel, weights: Weights, summary: Summary, this_ru
         f"for {summary.rounds} of {summary.planned_rounds} rounds.",
         privacy,
         *filter(None, [summary.assumption()]),
+        *(
+            f"{warning.partition(': ')[0]}."
+            for warning in summary.warnings
+            if EXPOSED in warning or SHARED_TEXTS in warning
+        ),
         *(earlier.sentence() for earlier in summary.inherited),
         *([summary.quality.sentence(summary.metrics)] if summary.quality else []),
     ]

@@ -92,16 +92,14 @@ class RayGrid(LocalGrid):
     def _collect(self, future: Any, request: Message) -> Message:
         from ray.exceptions import RayError
 
-        reply: Message
         try:
-            reply, self._contexts[request.metadata.dst_node_id] = self._pool.fetch_result_and_return_actor_to_pool(
-                future
-            )
+            result: tuple[Message, Context] = self._pool.fetch_result_and_return_actor_to_pool(future)
         except RayError as error:
             logger.error("Log of Ray: %s", error)
             del self._pool._future_to_actor[future]  # which ends the worker, if it still lives
             self._pool.add_actors_to_pool(1)
             return Message(Error(ErrorCode.CLIENT_APP_CRASHED, "its Ray worker failed"), reply_to=request)
+        reply, self._contexts[request.metadata.dst_node_id] = result
         return reply
 
 

@@ -14,6 +14,7 @@ from flip.kernels.noise import TILE_SIZE, standard_normals
 
 # The most values of examples' gradients that are written out at a time, in float64.
 _FORMED_AT_ONCE = 1 << 25
+LEAST_SQUARE = 2.0**-80  # see FLIP_LEAST_SQUARE in csrc/flip.h
 
 
 class TorchKernels:
@@ -58,8 +59,8 @@ class TorchKernels:
         groups_of_first = cache(lambda count: list(_groups(starts, np.arange(count), offsets.device)))
         for layer, own_norms, own_ceilings in zip(layers, norms, ceilings, strict=True):
             for group in groups_of_first(layer.short):
-                inputs, grads = map(widened, group.rows_of(layer))
-                products = _gram(inputs).add_(layer.bias).mul_(_gram(grads))
+                inputs, grads = (_gram(widened(each)) for each in group.rows_of(layer))
+                products = inputs.add_(layer.bias).mul_(grads).masked_fill_(group.padding, 0)
                 own_norms[group.examples] = products.sum((1, 2))
                 own_ceilings[group.examples] = products.diagonal(dim1=1, dim2=2).sqrt().sum(1).square()
         return norms, ceilings
@@ -103,7 +104,7 @@ class TorchKernels:
             for group in _groups(starts, np.flatnonzero(unsettled), offsets.device, most):
                 inputs, grads = (each.double() for each in group.rows_of(layer))
                 inputs = functional.pad(inputs, (0, 1), value=1) if layer.bias else inputs
-                row_norms = (inputs.norm(dim=2) * grads.norm(dim=2)).sum(1)
+                row_norms = (_row_lengths(inputs) * _row_lengths(grads)).sum(1)
                 bounds[number, group.examples] = (grads.mT @ inputs).norm(dim=(1, 2)) + margins.sum_rounding * row_norms
         totals += bounds.square_().sum(0)
 
@@ -160,12 +161,12 @@ class _Group:
         places = np.arange(lengths.max())
         padding = places >= lengths[:, None]
         arrays = examples, (starts[examples, None] + places * ~padding).ravel(), padding[:, :, None]
-        self.examples, self._rows, self._padding = (torch.from_numpy(each).to(device) for each in arrays)
+        self.examples, self._rows, self.padding = (torch.from_numpy(each).to(device) for each in arrays)
 
     def rows_of(self, layer: LinearRows) -> tuple[Tensor, Tensor]:
         """Each is examples x length x width. A padding row's gradient is zero, so it adds nothing."""
-        inputs, grads = (each.index_select(0, self._rows).unflatten(0, self._padding.shape[:2]) for each in layer[:2])
-        return inputs, grads.masked_fill_(self._padding, 0)
+        inputs, grads = (each.index_select(0, self._rows).unflatten(0, self.padding.shape[:2]) for each in layer[:2])
+        return inputs, grads.masked_fill_(self.padding, 0)
 
 
 def _groups(
@@ -184,7 +185,15 @@ def _groups(
 def _gram(matrices: Tensor) -> Tensor:
     """In pieces, as the native kernels do it: over a whole vocabulary, one float32 sum comes out measurably low."""
     pieces: list[Tensor] = list(matrices.split(512, dim=2))
-    return reduce(Tensor.add_, ((piece @ piece.mT).double() for piece in pieces))
+    gram: Tensor = reduce(Tensor.add_, ((piece @ piece.mT).double() for piece in pieces))
+    gram.diagonal(dim1=1, dim2=2).clamp_(min=LEAST_SQUARE)
+    return gram
+
+
+def _row_lengths(matrices: Tensor) -> Tensor:
+    """Infinite where float32's square is. Beside such a row, scaling could round a tiny one by too much."""
+    lengths: Tensor = matrices.norm(dim=2)
+    return lengths.masked_fill_(lengths > 2.0**64, torch.inf)
 
 
 def _owners(offsets: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """The runs behind a model. An export carries them in its own folder, so they survive a copy."""
 
 import json
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
@@ -8,6 +9,7 @@ from typing import Self
 from pydantic import BaseModel, ConfigDict, TypeAdapter
 
 from flip import formatting
+from flip.data.loading import EXPOSED
 from flip.errors import Damage
 from flip.mechanism import Adjacency, Unit
 
@@ -27,12 +29,14 @@ class EarlierRun(BaseModel):
     known: bool = True
     colluders: int | None = None  # under shared noise, `epsilon` assumes no more
     epsilon_alone: float | None = None
+    exposed_rows: bool = False  # it scored on a part of its data with no noise, as flip 0.1.0 did
 
     @classmethod
     def of(cls, summary: BaseModel, *, run_id: str, name: str) -> Self:
         """From a run's summary. `name` is for a run that has none."""
-        facts = summary.model_dump(include=set(cls.model_fields))
-        return cls.model_validate(facts | {"name": facts["name"] or name, "run_id": run_id})
+        facts = summary.model_dump(include={*cls.model_fields, "warnings"})
+        own = {"name": facts["name"] or name, "run_id": run_id, "exposed_rows": _has_exposed(facts.pop("warnings"))}
+        return cls.model_validate(facts | own)
 
     def sentence(self) -> str:
         if not self.known:
@@ -43,8 +47,13 @@ class EarlierRun(BaseModel):
         guarantee = formatting.guarantee(self.epsilon, self.delta, self.adjacency)
         shared = f" {formatting.assumption(self.colluders, self.epsilon_alone or 0)}" if self.colluders else ""
         adding = f"For a {self.unit} in both runs, the budgets add up."
-        return f"{start} with {guarantee} for each {self.unit}.{shared} {adding}"
+        exposed = (
+            " A tenth of its data was used with no noise, and no epsilon holds for those rows." * self.exposed_rows
+        )
+        return f"{start} with {guarantee} for each {self.unit}.{shared} {adding}{exposed}"
 
+
+_UNKNOWN = EarlierRun(name="an earlier release of flip", task="unknown data", epsilon=None, known=False)
 
 _HISTORY = TypeAdapter(tuple[EarlierRun, ...])
 
@@ -63,12 +72,26 @@ def read_history(folder: Path) -> tuple[EarlierRun, ...]:
         except ValueError:
             raise Damage(f"{file} is damaged, so the model's earlier training is unknown: restore it") from None
     exports = [each for each in (folder, folder.parent) if (each / "usage.json").exists()]
-    return (_from_run_folder(exports[0].parent),) if exports else ()
+    return _from_run_folder(exports[0].parent) if exports else ()
 
 
-def _from_run_folder(run: Path) -> EarlierRun:
+def history_of_start(model: str) -> tuple[EarlierRun, ...]:
+    """Of the model that a run of flip 0.1.0 began from. Only its name or path was noted, and a folder may be gone."""
+    if not (folder := Path(model)).is_absolute():
+        return ()
+    was_an_export = "model" in (folder.name, folder.parent.name)
+    return (_UNKNOWN,) if was_an_export and not folder.exists() else read_history(folder)
+
+
+def _from_run_folder(run: Path) -> tuple[EarlierRun, ...]:
     """An export of flip 0.1.0 has no history, but it may still lie in its run's folder."""
-    with suppress(OSError, ValueError, TypeError, KeyError):
-        status = json.loads((run / "status.json").read_bytes())
-        return EarlierRun(name=run.name, **{key: status[key] for key in ("task", "epsilon", "delta", "adjacency")})
-    return EarlierRun(name="an earlier release of flip", task="unknown data", epsilon=None, known=False)
+    with suppress(OSError, ValueError, TypeError, KeyError, RecursionError):
+        status, config = (json.loads((run / name).read_bytes()) for name in ("status.json", "config.json"))
+        facts = {key: status[key] for key in ("task", "epsilon", "delta", "adjacency")}
+        own = EarlierRun(name=run.name, run_id=config["run_id"], exposed_rows=_has_exposed(status["warnings"]), **facts)
+        return (*history_of_start(config["model"]), own)
+    return (_UNKNOWN,)
+
+
+def _has_exposed(warnings: Iterable[str]) -> bool:
+    return any(EXPOSED in warning for warning in warnings)

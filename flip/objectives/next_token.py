@@ -64,7 +64,8 @@ class NextToken(Objective):
         """Put on the two outer totals, so that the mean varies as a mean of so many examples does."""
         mean = _mean_share(totals)
         spread = max(0, totals[0] - totals.sum() * mean**2)
-        return np.array([1, 0, 1]) * spread / (mean**2 + (1 - mean) ** 2)
+        outer = spread / (mean**2 + (1 - mean) ** 2)
+        return np.array([outer, 0, outer])
 
     def decode(self, outputs: Tensor) -> list[Prediction]:
         raise ValueError("a language model has no labels to predict")

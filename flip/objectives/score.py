@@ -41,7 +41,7 @@ class Score(Objective):
 
     def starting_outputs(self, shares: Totals) -> Totals:
         """The mean score."""
-        return (shares.clip(-1, 1) + 1) * _TOP / 2
+        return np.asarray((shares.clip(-1, 1) + 1) * _TOP / 2)
 
     def losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
         return functional.mse_loss(outputs.squeeze(1), self._as_outputs(labels.to(outputs.dtype)), reduction="none")

@@ -102,7 +102,8 @@ def _variant_for(fit: Fit, option: Option) -> tuple[Variant, Surfaces]:
     if not differences:
         models = dict.fromkeys(variant.settings["model"] for variant in fit.variants)
         raise OutsideFit(f"the fit has no pilots of {config.model}, only of {' and '.join(models)}")
-    raise OutsideFit(f"the fit's pilots of {config.model} had other settings: {', '.join(min(differences, key=len))}")
+    nearest = min(differences, key=len)
+    raise OutsideFit(f"the fit's pilots of {config.model} had other settings: {', '.join(nearest)}")
 
 
 def _caveats(fit: Fit, option: Option) -> Iterator[str]:

@@ -12,8 +12,9 @@ told different things, the sum is uniform. The caller must answer a question onc
 
 import hashlib
 import secrets
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Annotated
 
 import numpy as np
@@ -58,7 +59,7 @@ class Offer(Record):
     plan: PrivacyPlan
     exchange_key: Hex32
     identity_key: Hex32
-    signature: str = Field("", pattern="^([0-9a-f]{128})?$")
+    signature: str = Field(default="", pattern="^([0-9a-f]{128})?$")
 
     def signed_part(self) -> bytes:
         return _joined("flip offer 1", self.model_dump_json(exclude={"signature"}))
@@ -77,10 +78,14 @@ class Mask:
 
     share: Share
     streams: list[tuple[bytes, bool]] = field(repr=False)  # for each peer, the pair's key and whether this site adds
+    use_up: Callable[[], None] = field(repr=False)  # raises if the key has masked this step before
 
     def hide(self, noised: Weights, grid: float) -> Weights:
         """The values are multiples of the grid already. None is clamped: one that is too large wraps round."""
         flat = torch.cat([*(noised[name].flatten() for name in sorted(noised)), torch.zeros(ZEROS)])
+        if not flat.isfinite().all():  # it would become a word with no noise in it
+            raise RunError("a noised sum is not finite, so it cannot be masked")
+        self.use_up()
         words = flat.div_(grid).round_().long().numpy().astype("<u4")
         blank = memoryview(bytes(4 * _PIECE))
         for key, adds in self.streams:
@@ -138,7 +143,9 @@ class Party:
             identity_key=identity.public_key().public_bytes_raw().hex(),
         )
         offer = offer.model_copy(update={"signature": identity.sign(offer.signed_part()).hex()})
-        self.memory.update(secret=secret.private_bytes_raw().hex(), offer=offer.model_dump_json(), manifest="")
+        self.memory.update(
+            secret=secret.private_bytes_raw().hex(), offer=offer.model_dump_json(), manifest="", masked_step="-1"
+        )
         return offer
 
     def agree(self, manifest: Manifest) -> Share:
@@ -168,7 +175,14 @@ class Party:
         for peer in (offer for offer in manifest.offers if offer.name != self.name):
             purpose = _joined("flip mask 1", digest, *sorted((self.name, peer.name)), question)
             streams.append((HKDF(SHA256(), 32, None, purpose).derive(self._exchange(peer)), self.name < peer.name))
-        return Mask(_share(own, manifest), streams)
+        step = request.round if isinstance(request, RoundRequest) else 0
+        return Mask(_share(own, manifest), streams, partial(self._use_up, step))
+
+    def _use_up(self, step: int) -> None:
+        """The ledger counts the steps too, but a copy of it could be put back while this key lives."""
+        if step <= int(self.memory["masked_step"]):
+            raise Rejected("its key has masked this step already")
+        self.memory["masked_step"] = str(step)
 
     def _own_offer(self) -> Offer:
         if "offer" not in self.memory:

@@ -49,7 +49,7 @@ class Introduction(Record):
     unit: Unit = "row"
     backend: Literal["cuda", "cpu", "torch"] | None = None
     precision: Precision | None = None  # of its latest release
-    colluders: int | None = Field(None, ge=1)  # that it tolerates under shared noise; None if it refuses that
+    colluders: int | None = Field(default=None, ge=1)  # that it tolerates under shared noise; None if it refuses that
     epsilon_alone_spent: NonNegativeFloat | None = None  # None until a run has shared its noise
     cap_alone: float | None = None
 
@@ -72,7 +72,7 @@ class Blueprint(Record):
     label_names: tuple[Name, ...] = Field(max_length=10_000)
     objective_name: ObjectiveName | None = None  # None is classes, or a score if there are no label names
     score_range: tuple[float, float] | None = None
-    revision: str | None = Field(None, pattern="^[0-9a-f]{40}$")  # the commit on the hub
+    revision: str | None = Field(default=None, pattern="^[0-9a-f]{40}$")  # the commit on the hub
     texts: int | None  # in an example, if the server has any to tell by
     recipe: Recipe
 
@@ -95,7 +95,7 @@ class Proposal(Record):
     """Asks a client to reserve a run's whole budget, or to confirm that it has."""
 
     run_id: str = Field(pattern="^[0-9a-f]{32}$")  # it names a file
-    client: int = Field(1, ge=1)
+    client: int = Field(default=1, ge=1)
     terms: Terms
     optimizer: OptimizerSettings | None  # None where the server takes the steps
     blueprint: Blueprint | None = None  # simulated clients share the server's model
@@ -105,8 +105,12 @@ class RoundRequest(Proposal):
     """Asks for a round's update, or for scores after it. The weights come with it."""
 
     round: int = Field(ge=0, le=MAX_STEPS)  # 0 asks for scores of the starting model
-    centre: tuple[float, ...] = Field((), repr=False)  # in place of the recipe's, once the clients have released one
-    manifest: str | None = Field(None, max_length=64)  # under shared noise, the digest of the roster to mask for
+    centre: tuple[float, ...] = Field(
+        default=(), repr=False
+    )  # in place of the recipe's, once the clients have released one
+    manifest: str | None = Field(
+        default=None, max_length=64
+    )  # under shared noise, the digest of the roster to mask for
 
 
 class CentreRequest(Proposal):
@@ -114,7 +118,7 @@ class CentreRequest(Proposal):
 
     anchor: tuple[float, ...] = Field(min_length=1, repr=False)
     radius: float = Field(ge=1e-6, le=1e12)
-    manifest: str | None = Field(None, max_length=64)
+    manifest: str | None = Field(default=None, max_length=64)
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,7 @@ _LEAST_NOISE_IN_STEPS = 8
 class Share(Record):
     """What every site of one roster adds to a sum, and the grid that it then rounds to."""
 
-    manifest: str = Field("", max_length=64)  # the digest of the roster's offers; empty in a plan
+    manifest: str = Field(default="", max_length=64)  # the digest of the roster's offers; empty in a plan
     sites: int = Field(ge=3, le=MOST_SHARING)
     noise_multiplier: float = Field(gt=0)
     grid: float = Field(gt=0)
@@ -97,6 +97,6 @@ def _grid(noise_multiplier: float, bound: float, terms: int) -> float:
     if noise_multiplier * bound / grid < _LEAST_NOISE_IN_STEPS:
         raise InputError(
             f"a share of {noise_multiplier:.3g} clip norms is too little noise to mask a sum of {terms:,} examples in "
-            "32 bits: lower epsilon or the batch size, or leave secure_aggregation out"
+            "32 bits: lower epsilon or the batch size, give public rows for the centre, or leave secure_aggregation out"
         )
     return grid

@@ -43,7 +43,7 @@ class Receipt(Record):
     epsilon: float | None  # spent so far; None without privacy
     delta: float | None
     centred: bool = False  # whether it has released the centre
-    score_share: float = Field(0, ge=0, le=1)  # of the scores' budget, as far as it is spent
+    score_share: float = Field(default=0, ge=0, le=1)  # of the scores' budget, as far as it is spent
     backend: Literal["cuda", "cpu", "torch"] | None = None  # what it really runs on
     precision: Precision | None = None
     sharing: Sharing | None = None  # under shared noise, `epsilon` rests on this assumption
@@ -105,7 +105,7 @@ class Terms(Record):
     local_epochs: float = Field(gt=0)
     local_steps: int | None = Field(ge=1)  # takes the place of local_epochs
     batch_size: int | None = Field(ge=1)
-    sample_rate: float | None = Field(None, gt=0, le=1)  # counts where there is no batch size
+    sample_rate: float | None = Field(default=None, gt=0, le=1)  # counts where there is no batch size
     privacy: Privacy | NoPrivacy
     algorithm: AlgorithmName = "fedavg"
     unit: Unit = "row"

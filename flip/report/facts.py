@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from dataclasses import replace
 from datetime import date
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -16,7 +15,7 @@ from flip.engine.recipe import Recipe
 from flip.engine.settings import AlgorithmName
 from flip.errors import Damage, InputError
 from flip.mechanism import Accountant, Adjacency, NoiseName, PrivacyPlan, Sampler, Unit
-from flip.models.history import EarlierRun, read_history
+from flip.models.history import EarlierRun
 from flip.protocol.sharing import Sharing
 from flip.protocol.training_request import Correlation, Terms
 from flip.runs.folder import RoundRecord, Run, RunFolder
@@ -111,7 +110,7 @@ class Report(Record):
 
 def build_report(run: Run, survey: Survey) -> Report:
     summary, config, mechanism = run.summary, run.config, run.config.mechanism()
-    inherited = _inherited(run)
+    inherited = run.inherited()
     copied = set(Report.model_fields) - {"clients", "rounds", "planned_rounds", "name", "inherited"}
     try:
         clients = sorted((_client_facts(run, each) for each in summary.clients), key=lambda each: -(each.epsilon or 0))
@@ -133,7 +132,7 @@ def build_report(run: Run, survey: Survey) -> Report:
             clients=tuple(clients),
             rounds=tuple(run.rounds),
             risk=risk_of(clients),
-            risk_alone=sharing and risk_of(clients, alone_under=sharing),
+            risk_alone=risk_of(clients, alone_under=sharing) if sharing else None,
             spending=survey.spending_on(config.data_name, run),
             found_model_sha256=RunFolder(run.path).model_sha256(),
             environment=run.environment,
@@ -141,14 +140,6 @@ def build_report(run: Run, survey: Survey) -> Report:
         )
     except (ValidationError, IndexError, InputError):
         raise Damage(f"{run.path} is damaged: its files do not agree. Restore it from a copy") from None
-
-
-def _inherited(run: Run) -> tuple[EarlierRun, ...]:
-    """flip 0.1.0 noted neither this nor what is trained. Its starting model may still tell."""
-    model = Path(run.config.model or "")
-    if run.summary.inherited or run.summary.train or not model.is_absolute():
-        return run.summary.inherited
-    return read_history(model)
 
 
 def _client_facts(run: Run, client: ClientSummary) -> ClientFacts:

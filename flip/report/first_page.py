@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from flip import formatting
 from flip.accounting.risk import FALSE_ALARMS
 from flip.audit import record as audit_record
-from flip.data.loading import WHICH_ARE_EXPOSED
+from flip.data.loading import EXPOSED, WHICH_ARE_EXPOSED
 from flip.formatting.document import Alert, Form, Section, Table
 from flip.mechanism import Unit
 from flip.report.facts import Report, Risk
@@ -17,7 +17,6 @@ _PROTECTED: dict[Unit, str] = {
     "row": "Each row, meaning one text with its label. A person who has several rows is protected less.",
     "person": "Each person, with all the rows that they have at one client.",
 }
-_EXPOSED = "are held out for evaluation and are not protected"
 # flip 0.1.0 ended two warnings with advice on its options.
 _ADVICE = re.compile(r"(: --labels declares them|\. --eval-data gives public rows instead)$")
 
@@ -63,7 +62,7 @@ def risk_sentence(detection: float, unit: Unit = "row") -> str:
 
 def exposed_rows(report: Report) -> list[str]:
     """Of a run that flip 0.1.0 began: which rows it scored on with no noise."""
-    return [f"{_plainly(warning)} {WHICH_ARE_EXPOSED}." for warning in report.warnings if _EXPOSED in warning]
+    return [f"{_plainly(warning)} {WHICH_ARE_EXPOSED}." for warning in report.warnings if EXPOSED in warning]
 
 
 def _alerts(report: Report) -> Iterator[str]:

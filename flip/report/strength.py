@@ -8,6 +8,7 @@ from typing import Literal
 from flip import formatting
 from flip.accounting.group import group_epsilon
 from flip.accounting.risk import group_guarantee
+from flip.data.loading import EXPOSED
 from flip.mechanism import Mechanism, PrivacyPlan, choose_mechanism
 from flip.report.facts import Report
 from flip.runs.summary import Summary
@@ -81,12 +82,22 @@ def person_epsilon(run: Summary | Report, *, rows: int, mechanism: Mechanism | N
 
 def _beyond_any_epsilon(run: Summary | Report, spending: Spending) -> Iterator[str]:
     for earlier in run.inherited:
-        if earlier.epsilon is None:
+        if earlier.epsilon is None or earlier.exposed_rows:
             yield earlier.sentence()
     if count := spending.runs_without_privacy:
         yield (
             f"This data has been trained on without privacy, in {formatting.counted(count, 'run')}. "
             "No epsilon binds anyone who has seen such a model or its scores."
+        )
+    if (count := spending.runs_with_exposed_rows - any(EXPOSED in warning for warning in run.warnings)) > 0:
+        yield (
+            f"Some of this data was treated as public in {formatting.counted(count, 'other run')}, which used it with "
+            "no noise. No epsilon holds for those rows."
+        )
+    if len(spending.person_columns) > 1:
+        yield (
+            f"Runs on this data took their persons from different columns ({', '.join(sorted(spending.person_columns))}"
+            "), so no one epsilon covers them all."
         )
     kinds = {(each.adjacency, each.unit) for each in spending.totals}
     kinds |= {(each.adjacency, each.unit) for each in run.inherited if each.adjacency}

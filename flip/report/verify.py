@@ -51,7 +51,7 @@ def _check_privacy(report: Report, epsilon: float) -> list[str]:
         found += [f"client {client.client}: {problem}" for problem in _check_client(client, report, delta)]
     if found:
         return found
-    alone = report.sharing and risk_of(report.clients, alone_under=report.sharing)
+    alone = risk_of(report.clients, alone_under=report.sharing) if report.sharing else None
     if not (_same_risk(report.risk, risk_of(report.clients)) and _same_risk(report.risk_alone, alone)):
         return ["the risk figures do not follow from the plans"]
     if not _correlation_follows(report, delta):
@@ -185,9 +185,23 @@ def _check_shares(report: Report, sharing: Sharing) -> Iterator[str]:
             yield f"in round {record.round} a client's share of the noise is not what its roster calls for"
             return
     for client in report.clients:
+        if any(_is_below_any_share(receipt, sharing) for receipt in _receipts(client, report)):
+            yield f"client {client.client}: it added less noise than any roster calls for"
         shares = [each.share for each in _receipts(client, report) if each.steps == client.steps and each.share]
         if any(client.added_noise != (each.noise_multiplier, each.centre_noise_multiplier) for each in shares):
             yield f"client {client.client}: its share of the noise is not that of its latest release"
+
+
+def _is_below_any_share(receipt: Receipt, sharing: Sharing) -> bool:
+    """An aborted round's roster is not recorded whole, but its replies were released all the same."""
+    if not receipt.share or not isinstance(receipt.plan, PrivacyPlan):
+        return True
+    least, added = sharing.alone(receipt.plan), receipt.share
+    pairs = [
+        (added.noise_multiplier, least.noise_multiplier),
+        (added.centre_noise_multiplier or 0, least.centre_noise_multiplier or 0),
+    ]
+    return any(noise < due * (1 - RELATIVE_TOLERANCE) for noise, due in pairs)
 
 
 def _same_risk(stated: Risk | None, recomputed: Risk | None) -> bool:

@@ -18,6 +18,7 @@ from torch import Tensor
 from flip.config import RunConfig
 from flip.config.record import Record
 from flip.errors import Damage, InputError, RunError
+from flip.models.history import EarlierRun, history_of_start
 from flip.protocol.training_request import Receipt
 from flip.runs.quality import Quality
 from flip.runs.summary import Summary
@@ -36,7 +37,13 @@ from flip.storage import (
 
 FORMAT_VERSION = 2
 # What a run of format 1 did, where later formats have a setting.
-_AS_IN_FORMAT_1 = {"algorithm": "fedavg", "head_input": "raw", "centre": "public", "scoring": "server"}
+_AS_IN_FORMAT_1 = {
+    "algorithm": "fedavg",
+    "head_input": "raw",
+    "centre": "public",
+    "scoring": "server",
+    "public_shuffle": True,
+}
 
 _LOCK = ".lock"
 _CONFIG = "config.json"
@@ -84,6 +91,12 @@ class Run:
     rounds: list[RoundRecord]
     environment: dict[str, Any]
     audits: list[dict[str, Any]] = field(default_factory=list)
+
+    def inherited(self) -> tuple[EarlierRun, ...]:
+        """flip 0.1.0 noted neither this nor what is trained. Its starting model may still tell."""
+        if self.summary.inherited or self.summary.train:
+            return self.summary.inherited
+        return history_of_start(self.config.model or "")
 
 
 class RunFolder:

@@ -1,16 +1,16 @@
 """Notes where each of this user's runs is and what it has spent. The index is private, unlike a run folder."""
 
-import hmac
 import secrets
 from collections.abc import Iterable
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 
-from filelock import FileLock
-
 from flip.config import RunConfig
 from flip.config.record import Record
+from flip.data.loading import exposes_rows
+from flip.data.secret import keyed_hash
+from flip.data.task import Task
 from flip.mechanism import Adjacency, Unit
 from flip.runs.folder import RunFolder
 from flip.runs.summary import Summary
@@ -28,10 +28,13 @@ class Spent(Record):
     finished: bool
     epsilon_alone: float | None = None  # under shared noise, if the other clients collude
     planned_epsilon_alone: float | None = None
+    person_column: str | None = None
+    exposed_rows: bool = False  # it was private, but scored on a part of the data with no noise
 
     @classmethod
     def of(cls, config: RunConfig, summary: Summary | None) -> "Spent":
         epsilon, finished = (summary and summary.epsilon) or 0, bool(summary and summary.status == "completed")
+        alone, planned_alone = (summary.epsilon_alone, summary.planned_epsilon_alone) if summary else (None, None)
         budget = max(config.budget(client).epsilon for client in range(1, config.clients + 1))
         return cls(
             adjacency=None if config.no_privacy else config.adjacency,
@@ -40,8 +43,10 @@ class Spent(Record):
             planned_epsilon=epsilon if finished else budget,
             delta=config.delta,
             finished=finished,
-            epsilon_alone=summary and summary.epsilon_alone,
-            planned_epsilon_alone=summary and (summary.epsilon_alone if finished else summary.planned_epsilon_alone),
+            epsilon_alone=alone,
+            planned_epsilon_alone=alone if finished else planned_alone,
+            person_column=config.person_column and config.person_column.casefold(),
+            exposed_rows=exposes_rows(config) and not config.no_privacy,
         )
 
     def progress(self) -> tuple[float, bool]:
@@ -55,6 +60,7 @@ class Note(Record):
     path: Path
     data: str  # the configuration's `data_name`
     marks: tuple[str, ...] = ()  # keyed hashes of the data, which a copied or moved file keeps
+    public_marks: tuple[str, ...] = ()  # the same of the file that it took for public
     spent: Spent | None = None
 
 
@@ -62,24 +68,24 @@ def new_run_name(config: RunConfig) -> str:
     return f"{datetime.now():%Y%m%d-%H%M%S}-{'own' if config.has_own_data else config.task}-{secrets.token_hex(2)}"
 
 
-def register(
-    run_id: str, folder: RunFolder, config: RunConfig, summary: Summary | None, digests: Iterable[str]
-) -> None:
+def register(run_id: str, folder: RunFolder, config: RunConfig, summary: Summary | None, task: Task) -> None:
     """What is noted as spent never falls."""
     _index().mkdir(mode=0o700, parents=True, exist_ok=True)
     file, spent = _index() / f"{run_id}.json", Spent.of(config, summary)
     if (before := _read(file)) and before.spent:
         spent = max(spent, before.spent, key=Spent.progress)
-    note = Note(path=folder.path.resolve(), data=config.data_name, marks=marks_of(digests), spent=spent)
+    note = Note(
+        path=folder.path.resolve(),
+        data=config.data_name,
+        marks=marks_of(task.digests),
+        public_marks=marks_of(task.public_digests),
+        spent=spent,
+    )
     replace_private_text(file, note.model_dump_json())
 
 
 def marks_of(digests: Iterable[str]) -> tuple[str, ...]:
-    _index().mkdir(mode=0o700, parents=True, exist_ok=True)
-    with FileLock(_index() / "key.lock", mode=0o600):
-        if not (file := _index() / "key").exists():
-            replace_private_text(file, secrets.token_hex(32))
-    return tuple(hmac.digest(file.read_bytes(), digest.encode(), "sha256").hex() for digest in digests)
+    return tuple(map(keyed_hash, digests))
 
 
 def notes() -> dict[str, Note]:

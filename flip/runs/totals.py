@@ -20,6 +20,7 @@ class Total(Record):
 
     adjacency: Adjacency
     unit: Unit = "row"
+    person_column: str | None = None
     runs: int
     epsilon: float
     planned_epsilon: float  # with each unfinished run at its whole budget
@@ -31,15 +32,24 @@ class Total(Record):
 class Spending(Record):
     totals: tuple[Total, ...]  # one for each adjacency and unit, as epsilons under different ones cannot be added
     runs_without_privacy: int
+    runs_with_exposed_rows: int = 0  # private runs that used some of this data with no noise, as public rows
     unread_runs: int  # damaged, moved or deleted, and perhaps on this data
     run_ids: tuple[str, ...] = ()  # of the runs that are counted
+
+    @property
+    def person_columns(self) -> set[str]:
+        """Two columns may group the rows differently, so each is a unit of its own."""
+        return {total.person_column for total in self.totals if total.person_column}
 
     def sentences(self) -> list[str]:
         """None if nothing is spent."""
         sentences = []
         for total in self.totals:
             spent = f"epsilon {formatting.rounded_up(total.epsilon)} at delta {formatting.small_up(total.delta)}"
-            sentences.append(f"{_runs(total.runs)} spent {spent} in all ({total.adjacency}, for each {total.unit}).")
+            unit = total.unit + (
+                f" of column {total.person_column}" if len(self.person_columns) > 1 and total.person_column else ""
+            )
+            sentences.append(f"{_runs(total.runs)} spent {spent} in all ({total.adjacency}, for each {unit}).")
             if total.planned_epsilon > total.epsilon:
                 planned = formatting.rounded_up(total.planned_epsilon)
                 sentences.append(f"With unfinished runs counted at their whole budgets, that is epsilon {planned}.")
@@ -53,6 +63,8 @@ class Spending(Record):
             sentences.append("Different adjacencies or units cannot be added, and no total covers another's runs.")
         if count := self.runs_without_privacy:
             sentences.append(f"{_runs(count)} had no privacy: whoever has seen such a model is bound by no epsilon.")
+        if count := self.runs_with_exposed_rows:
+            sentences.append(f"{_runs(count)} scored on some of these rows with no noise: no epsilon holds for those.")
         if count := self.unread_runs:
             sentences.append(f"{_runs(count)} could not be found or read, so the true total may be higher.")
         return sentences
@@ -86,7 +98,9 @@ class Survey:
                 records.setdefault(run.run_id, []).append(Spent.of(run.config, run.summary))
         groups = defaultdict(list)
         for spent in (max(copies, key=Spent.progress) for copies in records.values()):
-            groups[spent.adjacency, spent.unit].append(spent)
+            groups[spent.adjacency, spent.unit, spent.person_column].append(spent)
+        exposing = {run_id for run_id, note in noted.items() if marks & {*note.public_marks}}
+        exposing |= {run_id for run_id, copies in records.items() if copies[0].exposed_rows}
         readable = {run.run_id for run in [*self.runs, *others]}
         lost = [
             run_id
@@ -95,8 +109,9 @@ class Survey:
         ]
         strangers = {folder.path for folder in self.unreadable} - {note.path for note in noted.values()}
         return Spending(
-            totals=tuple(_total(adjacency, unit, group) for (adjacency, unit), group in groups.items() if adjacency),
-            runs_without_privacy=sum(len(group) for (adjacency, _), group in groups.items() if not adjacency),
+            totals=tuple(_total(adjacency, group) for (adjacency, *_), group in groups.items() if adjacency),
+            runs_without_privacy=sum(len(group) for (adjacency, *_), group in groups.items() if not adjacency),
+            runs_with_exposed_rows=len(exposing),
             unread_runs=len(lost) + len(strangers),
             run_ids=tuple(sorted(records)),
         )
@@ -107,13 +122,14 @@ def _overlap(data_name: str, other: str) -> bool:
     return bool(data_name) and not set(data_name.split(FILE_JOINER)).isdisjoint(other.split(FILE_JOINER))
 
 
-def _total(adjacency: Adjacency, unit: Unit, runs: list[Spent]) -> Total:
+def _total(adjacency: Adjacency, runs: list[Spent]) -> Total:
     is_shared = any(run.epsilon_alone is not None for run in runs)
     alone = math.fsum(run.epsilon_alone or run.epsilon for run in runs)
     planned_alone = math.fsum(run.planned_epsilon_alone or run.planned_epsilon for run in runs)
     return Total(
         adjacency=adjacency,
-        unit=unit,
+        unit=runs[0].unit,
+        person_column=runs[0].person_column,
         runs=len(runs),
         epsilon=math.fsum(run.epsilon for run in runs),
         planned_epsilon=math.fsum(run.planned_epsilon for run in runs),

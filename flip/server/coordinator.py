@@ -46,7 +46,7 @@ def scored_rounds(config: RunConfig) -> set[int]:
 
 
 def _scores_of(metrics: dict[str, float], quality: Quality | None) -> Scores | None:
-    return quality and Scores(metrics=metrics, intervals=quality.intervals)
+    return Scores(metrics=metrics, intervals=quality.intervals) if quality else None
 
 
 @dataclass(kw_only=True)
@@ -64,7 +64,7 @@ class Coordinator:
     @cached_property
     def _masked(self) -> MaskedRounds | None:
         sharing = self.proposal(1).terms.sharing
-        return sharing and MaskedRounds(Rosters(self.broadcast, sharing, self.proposal), self.journal)
+        return MaskedRounds(Rosters(self.broadcast, sharing, self.proposal), self.journal) if sharing else None
 
     def reserve(self) -> None:
         """Every client, chosen or not, binds itself to its data and terms before any of them trains.

@@ -71,7 +71,7 @@ def each_with_the_whole_budget(learner, examples, noise_multiplier):
 
 
 def hide_nothing(mask, noised, grid, hide=Mask.hide):
-    return hide(Mask(mask.share, []), noised, grid)
+    return hide(Mask(mask.share, [], mask.use_up), noised, grid)
 
 
 def as_if_one_colluded(sharing, plans, manifest="", share=Sharing.share):

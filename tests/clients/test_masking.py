@@ -9,7 +9,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from flip.clients import padding
 from flip.config import RunConfig
-from flip.errors import InputError
+from flip.errors import InputError, RunError
 from flip.protocol.masking import (
     Manifest,
     MaskedSum,
@@ -51,6 +51,19 @@ def signed(offer, party, **changes):
     offer = offer.model_copy(update=changes)
     signature = Ed25519PrivateKey.from_private_bytes(party.identity).sign(offer.signed_part())
     return offer.model_copy(update={"signature": signature.hex()})
+
+
+def test_a_key_masks_a_step_once_whatever_the_ledger_says(parties, offers):
+    first, again = (masks(parties, offers)[0] for _ in range(2))
+    first.hide(WEIGHTS, 1)
+    with pytest.raises(Rejected, match="masked this step already"):
+        again.hide(WEIGHTS, 1)
+    masks(parties, offers, round=REQUEST.round + 1)[0].hide(WEIGHTS, 1)
+
+
+def test_a_value_that_is_not_finite_is_never_sent(parties, offers):
+    with pytest.raises(RunError, match="not finite"):
+        masks(parties, offers)[0].hide({name: each / 0 for name, each in WEIGHTS.items()}, 1)
 
 
 def test_masks_cancel_exactly_in_negative_sums_too(parties, offers):

@@ -31,6 +31,7 @@ from flip.mechanism import Budget
 from flip.protocol.masking import Rejected, fingerprint_of
 from flip.protocol.messages import RoundRequest
 from flip.runs.folder import RunFolder
+from tests.leaks import leaks, stored_numbers
 from tests.models import CPU
 
 pytestmark = pytest.mark.slow
@@ -66,7 +67,7 @@ class Federation(LocalGrid):
     def start(self, name, labels=("no", "yes"), person=None, **policy):
         layout = Layout(text_column="text", label_column="label", labels=labels, person_column=person)
         usual = {"cap": Budget(epsilon=5, delta=1e-5), "peers": pinned_peers(name, pins(), 1), "device": CPU}
-        policy = Policy(**usual | policy, model_folders=(self.checkpoint,), unit="person" if person else "row")
+        policy = Policy(**usual | policy, model_folders=(self.checkpoint,), person_column=person)
         self.sites[name] = Site(policy, SiteData.from_file(self.root / f"{name}.csv", layout), self.ledger(name))
 
     def ledger(self, name):
@@ -140,6 +141,22 @@ def test_the_unit_is_the_owners_and_is_fixed_once_anything_is_spent(federation):
     assert (summary.unit, summary.clients[0].size) == ("person", 15)
     with pytest.raises(flip.InputError, match="has spent by the person"):
         federation.start("a")
+    with pytest.raises(flip.InputError, match="persons of column 'who'"):
+        federation.ledger("a").read().with_policy(Budget(epsilon=5, delta=1e-5), "add-remove", "ticket")
+
+
+@pytest.mark.parametrize("shared_noise", [False, True])
+def test_the_server_stores_no_exact_function_of_a_sites_rows(federation, shared_noise):
+    def stored_by_run(number):
+        run = federation.submit(out=f"server/runs/{number}", epsilon=1, rounds=1, secure_aggregation=shared_noise).run
+        return stored_numbers(shutil.move(run, federation.root / str(number))) | stored_numbers(federation.server.path)
+
+    runs = [stored_by_run(number) for number in range(3)]
+    for name in NAMES:
+        file = federation.root / f"{name}.csv"
+        file.write_text(file.read_text().replace('\n"', '\n"good '))
+        federation.start(name)
+    assert not leaks(runs, stored_by_run(3))
 
 
 def test_the_centre_and_the_scores_are_drawn_once(federation, asked):

@@ -54,6 +54,23 @@ def test_rounding_of_huge_rows_that_cancel_stays_within_the_clip_norm(kind, scal
         assert 0 < torch.cat([weight.grad.flatten(), bias.grad]).double().norm() <= 1
 
 
+@pytest.mark.parametrize(("length", "on_gpu"), [(1, False), (70, False), (5, True), (70, True)])
+@pytest.mark.parametrize(
+    ("input_scale", "grad_scale"), [(1e18, 1e-23), (1e-23, 1e18), (1e18, 1e-21), (1e-40, 1e36), (1e36, 1e-40)]
+)
+def test_huge_rows_times_rows_whose_squares_underflow_are_clipped(input_scale, grad_scale, length, on_gpu, any_kernels):
+    """A server can choose weights that give such rows."""
+    device, clip_norm = any_kernels.device, 1e-6
+    on_gpu = on_gpu if any_kernels.backend == "torch" else any_kernels.backend == "cuda"  # the twins take both paths
+    rows, weight = Rows(np.array([length]), device, on_gpu), Slot(*torch.zeros(2, WIDTH, WIDTH, device=device))
+    inputs, grads = (scale * torch.randn(length, WIDTH, device=device) for scale in (input_scale, grad_scale))
+    assert (grads.double().T @ inputs.double()).norm() > 100 * clip_norm
+    collector = ClippedSum(rows, any_kernels, clip_norm=clip_norm, dtype=torch.float32)
+    collector.linear(Linear(weight, None), rows, grads, inputs)
+    collector.accumulate()
+    assert weight.grad.double().norm() <= clip_norm
+
+
 def test_rows_must_be_sorted():
     with pytest.raises(ValueError, match="sorted"):
         Rows(np.array([3, 2]), CPU)

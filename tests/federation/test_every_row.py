@@ -1,55 +1,36 @@
 """Nothing that a run stores is an exact function of private rows, and a model remembers how it was trained."""
 
 import json
-import re
 import shutil
 
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
 
 import flip
 from flip.clients.client import Client
+from flip.data.loading import load_task
+from flip.data.partitions import shards_of
+from flip.report.facts import build_report
+from flip.report.strength import assess
 from flip.runs.folder import RunFolder
 from flip.runs.index import known_runs
 from flip.runs.totals import Survey
+from tests.leaks import leaks, stored_numbers
 from tests.tables import demo_rows, write_csv
 
 pytestmark = pytest.mark.slow
 
 
-def stored_numbers(run):
-    """Each file's fractions and digests, and each tensor, by where they stand."""
-    found = {}
-    for file in filter(lambda path: path.is_file(), run.rglob("*")):
-        name = file.relative_to(run)
-        if file.suffix == ".safetensors":
-            found |= {
-                (name, key): tensor.numpy().tobytes() for key, tensor in load_file(file).items() if tensor.numel() > 8
-            }
-        elif file.suffix in (".json", ".jsonl", ".log"):
-            found |= {
-                (name, at): value
-                for at, value in enumerate(re.findall(r"\d\.\d+(?:e-?\d+)?|\b[0-9a-f]{64}\b", file.read_text()))
-            }
-    return found
-
-
 @pytest.mark.parametrize("train", ["head", "lora", "bias", "full"])
 def test_no_stored_number_repeats_on_one_file_and_differs_on_another(own, tmp_path, train):
-    """Noised ratios can meet by chance, or at 0 and 1 where they are cut, so a number must repeat in three runs."""
     runs = [stored_numbers(own(f"run{number}", train=train, rounds=1).run) for number in range(3)]
     write_csv(
         tmp_path / "rows.csv",
         [[text, label] for (text, _), (_, label) in zip(demo_rows(500, 620), demo_rows(0, 120), strict=True)],
     )
     other = stored_numbers(own("run3", train=train, rounds=1).run)
-    repeated = {place: value for place, value in runs[0].items() if all(run.get(place) == value for run in runs)}
-    assert len(repeated) > 20
-    assert not {
-        place for place, value in repeated.items() if other.get(place) != value and value not in ("0.0", "1.0", "0.5")
-    }
+    assert not leaks(runs, other)
 
 
 def test_a_resumed_run_draws_no_centre_or_score_again(own, monkeypatch):
@@ -82,7 +63,7 @@ def test_a_resumed_run_draws_no_centre_or_score_again(own, monkeypatch):
 
 def test_training_rows_cannot_be_declared_public_by_mistake(own, tmp_path):
     copy = write_csv(tmp_path / "copy.csv", demo_rows(0, 120)[::-1])
-    for public in (tmp_path / "rows.csv", copy):
+    for public in (tmp_path / "rows.csv", copy, write_csv(tmp_path / "more.csv", demo_rows(0, 130))):
         with pytest.raises(flip.InputError, match="holds the rows of a training file"):
             own(eval_data=public, dry_run=True)
     with pytest.raises(flip.InputError, match="needs public rows"):
@@ -113,6 +94,44 @@ def test_totals_know_a_copied_file_and_count_a_run_that_has_released_nothing(own
     assert (total.runs, total.epsilon, total.planned_epsilon) == (2, first.epsilon, first.epsilon + 2)
     [mark] = json.loads(next((tmp_path / "state/index").glob("*.json")).read_text())["marks"]
     assert not any(mark.encode() in file.read_bytes() for file in first.run.rglob("*") if file.is_file())
+
+
+def strength_of(summary, directory):
+    report = build_report(RunFolder(summary.run).read(), Survey.of(known_runs(directory)))
+    return assess(report, report.spending)
+
+
+def test_a_file_that_was_once_declared_public_is_not_called_protected(own, tmp_path):
+    public = write_csv(tmp_path / "public.csv", demo_rows(200, 320))
+    assert strength_of(own("first", eval_data=public, epsilon=1, rounds=1), tmp_path).word == "Strong"
+    later = strength_of(own("second", data=public, epsilon=1, rounds=1), tmp_path)
+    assert (later.word, "treated as public" in later.reasons[0]) == ("Weak", True)
+
+
+def test_persons_of_two_columns_are_not_added_up(own, tmp_path):
+    rows = [[*row, f"ticket {number}", f"customer {number // 4}"] for number, row in enumerate(demo_rows(0, 120))]
+    file = write_csv(tmp_path / "a.csv", rows, ("text", "label", "ticket", "customer"))
+    words = [
+        strength_of(own(column, data=file, person_column=column, epsilon=0.4, rounds=1), tmp_path).word
+        for column in ("ticket", "customer")
+    ]
+    assert words == ["Strong", "Weak"]
+
+
+def test_only_the_owner_can_tell_where_private_rows_were_dealt(tmp_path, monkeypatch):
+    data = write_csv(tmp_path / "rows.csv", demo_rows(0, 120))
+
+    def dealt(user, **settings):
+        monkeypatch.setenv("FLIP_STATE_DIR", str(tmp_path / user))
+        config = flip.RunConfig(data=data, **{"clients": 2} | settings)
+        task = load_task(config)
+        return set(task.train.select(shards_of(config, task)[0]).rows())
+
+    for settings in ({}, {"clients": 1, "max_examples": 60}):
+        assert dealt("one", **settings) == dealt("one", **settings) != dealt("other", **settings)
+        assert dealt("one", **settings, public_shuffle=True) == dealt("other", **settings, public_shuffle=True)
+    assert dealt("new", dry_run=True)
+    assert not (tmp_path / "new").exists()
 
 
 def persons_file(path, copies=1):
@@ -152,7 +171,7 @@ def test_no_person_is_at_two_clients_or_on_both_sides_of_the_split(own, tmp_path
 
 def test_a_person_at_two_clients_or_among_public_rows_is_refused(own, tmp_path):
     file, header = persons_file(tmp_path / "a.csv"), ("text", "label", "who")
-    other = write_csv(tmp_path / "b.csv", [[*row, " user 3"] for row in demo_rows(200, 220)], header)
+    other = write_csv(tmp_path / "b.csv", [[*row, "user3"] for row in demo_rows(200, 220)], header)
     with pytest.raises(flip.InputError, match="a person has rows at several clients"):
         own(data=[file, other], person_column="who", dry_run=True)
     with pytest.raises(flip.InputError, match="shares a person"):

@@ -78,8 +78,8 @@ def read_examples(table: Table) -> Reading:
     clients, client_names = _groups(list(map(heuristics.label_spelling, cells.get("client", ()))))
     if shown := [f"{number} is {name!r}" for number, name in enumerate(client_names, 1)]:
         notices.append(f"of its {len(shown)} clients, {listed(shown)}")
-    # Merging two persons is safe and splitting one is not, so ' Ab' is 'ab', and 007 and 7.0 are 7.
-    identifiers = map(heuristics.label_key, cells.get("person", ()))
+    # Merging two persons is safe and splitting one is not, so 'A b' is 'ab', and 007 and 7.0 are 7.
+    identifiers = (heuristics.label_key(cell).replace(" ", "") for cell in cells.get("person", ()))
     persons, person_names = _groups([re.sub(r"^0*(\d+)(\.0*)?$", r"\1", each) for each in identifiers])
     return Reading(
         format=table.format,
