@@ -277,3 +277,12 @@ def _check_analysis(mechanism: Mechanism) -> None:
 def _check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
     if value not in choices:
         raise InputError(f"{name} is {value!r}: choose one of {', '.join(choices)}")
+
+
+def grid_for(noise_std: float) -> float:
+    """The grid for a noised sum that others will see: the power of two from 1/128 to 1/64 of the deviation.
+
+    Noise alone never takes some float32 values, so seeing one would show that a gradient was added, at any epsilon.
+    Noise takes every value of this grid. Rounding is post-processing, and adds at most 0.002% to the variance.
+    """
+    return math.ldexp(1, math.frexp(noise_std)[1] - 7) if noise_std else 0.0

@@ -5,7 +5,8 @@ import json
 
 import numpy as np
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
+from tokenizers.pre_tokenizers import ByteLevel
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, GPT2Tokenizer
 
 from flip.engine.examples import Examples
 from flip.engine.settings import OptimizerSettings
@@ -52,6 +53,17 @@ def small_decoder(family, next_token=False, dtype=torch.float32, **settings):
     )
     kind = AutoModelForCausalLM if next_token else AutoModelForSequenceClassification
     return disturbed(kind.from_config(config).to(dtype))
+
+
+def save_language_model(family, folder):
+    """A very small one that reads a byte at a time."""
+    vocabulary = {token: number for number, token in enumerate([*sorted(ByteLevel.alphabet()), "<|endoftext|>"])}
+    model = small_decoder(family, next_token=True)
+    model.resize_token_embeddings(len(vocabulary), mean_resizing=False)
+    model.config.eos_token_id = model.generation_config.eos_token_id = len(vocabulary) - 1
+    model.save_pretrained(folder)
+    GPT2Tokenizer(vocab=vocabulary, merges=[]).save_pretrained(folder)
+    return folder
 
 
 def disturbed(model):

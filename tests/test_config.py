@@ -73,7 +73,7 @@ def test_a_wrong_file_is_named(tmp_path, text, message):
 def test_every_setting_is_a_flag_and_the_common_ones_lead_the_help():
     command = typer.main.get_command(app).commands["simulate"]
     flags = [each.opts[0] for each in command.get_params(click.Context(command)) if each.name in RunConfig.model_fields]
-    settings = set(RunConfig.model_fields) - {"deployment", "sites", "tables", "eval_table"}
+    settings = set(RunConfig.model_fields) - {"deployment", "sites", "alone", "tables", "eval_table", "public_shuffle"}
     assert {flag[2:].replace("-", "_") for flag in flags} == settings
     assert {"--data", "--epsilon", "--out"} < set(flags[:11])
 

@@ -15,6 +15,7 @@ import typer
 import flip
 from flip.cli.main import app
 from flip.outbound import SWITCHES, downloads
+from tests.models import save_language_model
 from tests.processes import LOOPBACK_ONLY, require
 
 
@@ -24,6 +25,7 @@ def test_with_a_cached_model_no_command_turns_to_another_host(checkpoint, tmp_pa
     shutil.copytree(checkpoint, repository / "snapshots" / commit)
     (repository / "refs").mkdir()
     (repository / "refs/main").write_text(commit)
+    save_language_model("gpt2", tmp_path / "writer")
     # As a user who has set no switch, and has no proxy on loopback to hide behind.
     environment = {
         name: value

@@ -146,7 +146,7 @@ NUMERIC = [
 @pytest.mark.parametrize("value", [float("nan"), float("inf"), -float("inf"), -1, 0, True])
 def test_no_number_may_be_nan_infinite_negative_or_a_switch(value):
     assert {"epsilon", "clients", "learning_rate", "bands"} < set(NUMERIC)
-    may_be_zero = {"seed", "momentum", "weight_decay"} if value == 0 else set()
+    may_be_zero = {"seed", "momentum", "weight_decay", "tables"} if value == 0 else set()
     for name in set(NUMERIC) - may_be_zero:
         with pytest.raises(InputError, match=f"^{name} is"):
             RunConfig(**{name: value})

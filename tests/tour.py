@@ -25,6 +25,7 @@ COMMANDS = [
     "account --examples 1000 --batch-size 50 --steps 10 --noise-multiplier 1",
     "inspect rows.csv",
     f"simulate --data rows.csv {SMALL} --rounds 2 --pause --train lora --out run",
+    "export run --out exported",
     "resume run",
     f"sweep --data rows.csv {SMALL} --clients 1 --epsilons 3 --yes --report-to mlflow",
     "predict run --text fine",
@@ -32,6 +33,8 @@ COMMANDS = [
     f"plan --examples 1000 --batch-sizes 64 --models {sys.argv[1]} --accountant rdp",
     "audit --canaries 200",
     "doctor",
+    "simulate --data rows.csv --objective next-token --model writer --max-length 32 --rounds 1 --accountant rdp --out written",
+    "generate written --count 1",
     "deploy init sites --host 127.0.0.1 --port 9443 --clients a",
 ]
 

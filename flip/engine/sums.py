@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from flip.engine.draws import new_key
-from flip.kernels.interface import Kernels, Noise, Update, grid_for
+from flip.kernels.interface import Kernels, Noise, Update
+from flip.mechanism import grid_for
 
 _COPY = Update(gradient_scale=1, weight_scale=0, step_size=-1)
 # Norms count this much high, so that rounding cannot leave a clipped row above the bound.

@@ -15,8 +15,8 @@ from flip.engine.stream import NoiseStream
 from flip.engine.sums import take_noised
 from flip.engine.units import Units
 from flip.errors import RunError
-from flip.kernels.interface import Noise, grid_for
-from flip.mechanism import Banded, Plan, PrivacyPlan
+from flip.kernels.interface import Noise
+from flip.mechanism import Banded, Plan, PrivacyPlan, grid_for
 
 
 class Trainer:

@@ -30,15 +30,6 @@ class Noise:
             raise ValueError("the grid must be a power of two")
 
 
-def grid_for(noise_std: float) -> float:
-    """The grid for a noised sum that others will see: the power of two from 1/128 to 1/64 of the deviation.
-
-    Noise alone never takes some float32 values, so seeing one would show that a gradient was added, at any epsilon.
-    Noise takes every value of this grid. Rounding is post-processing, and adds at most 0.002% to the variance.
-    """
-    return math.ldexp(1, math.frexp(noise_std)[1] - 7) if noise_std else 0.0
-
-
 @dataclass(frozen=True, kw_only=True)
 class Update:
     """The coefficients of one optimiser step. A moment that is not kept drops out of the last line.

@@ -29,8 +29,7 @@ from flip.accounting.guarantee import MAX_NOISE_MULTIPLIER, MIN_NOISE_MULTIPLIER
 from flip.config.fields import MOST_SHARING
 from flip.config.record import Record
 from flip.errors import InputError
-from flip.kernels.interface import grid_for
-from flip.mechanism import PrivacyPlan
+from flip.mechanism import PrivacyPlan, grid_for
 
 # The kernels round exactly up to this many steps of the grid. MOST_SHARING such values add up within 32 bits.
 _ROUNDING_RANGE = 2**22

@@ -32,7 +32,14 @@ def test_help_has_an_example_and_imports_nothing_heavy(command):
     assert "Example: flip" in result.stdout
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "typer" in imported
-    assert not imported & {"torch", "numpy", "flwr", "pydantic", "transformers"}
+    assert not imported & {"torch", "numpy", "flwr", "transformers"}
+    assert command or "pydantic" not in imported  # a command's own options come from RunConfig
+
+
+def test_accounting_needs_no_torch():
+    command = [sys.executable, "-X", "importtime", "-m", "flip", *map(str, ACCOUNT), "--noise-multiplier=1"]
+    imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert ("| flip.accounting" in imports, " torch\n" in imports) == (True, False)
 
 
 def test_account_converts_both_ways():

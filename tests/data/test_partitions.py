@@ -46,7 +46,7 @@ def test_a_smaller_alpha_skews_labels_more():
         ("iid", np.zeros(3, int), 4, "client 4 with none"),
         ("exponential", SORTED_LABELS, 1000, "client 1 with none"),
         ("dirichlet", np.zeros(30, int), 4, "under 10 examples"),
-        ("dirichlet", np.zeros(300), 2, "needs classes"),
+        ("dirichlet", np.zeros(300), 2, "needs one class"),
     ],
 )
 def test_an_impossible_partition_is_explained(kind, labels, clients, message):

@@ -154,7 +154,9 @@ def test_the_sites_accept_the_plan_of_a_simulation(federation, choices):
     settings = federation.settings | choices | {"epsilon": (2, 3), "dry_run": True}
     deployed = federation.submit(None, **settings)
     local = flip.simulate(flip.RunConfig(**settings, data=[federation.root / "a.csv", federation.root / "b.csv"]))
-    unnamed = tuple(client.model_copy(update={"name": None}) for client in deployed.clients)
+    # A site says what it runs on only once it has trained.
+    unknown = {"name": None, "backend": local.backend, "precision": local.precision}
+    unnamed = tuple(client.model_copy(update=unknown) for client in deployed.clients)
     assert deployed.changed(clients=unnamed, task=local.task, warnings=local.warnings) == local
 
 

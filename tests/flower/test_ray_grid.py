@@ -57,6 +57,6 @@ def test_ray_gives_the_model_of_the_local_engine_and_turns_to_no_other_host(sett
 
 def test_a_missing_ray_is_explained_before_anything_is_written(settings, monkeypatch):
     monkeypatch.setattr(simulation, "find_spec", lambda _: None)
-    with pytest.raises(flip.InputError, match=r"pip install 'flip-dp\[ray\]'"):
+    with pytest.raises(flip.InputError, match=r"pip install '\.\[ray\]'"):
         flip.simulate(flip.RunConfig(**settings, engine="ray"))
     assert not settings["out"].exists()

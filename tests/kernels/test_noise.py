@@ -8,9 +8,10 @@ import torch
 
 from flip.kernels import twin
 from flip.kernels.build import build_cpu_library
-from flip.kernels.interface import Noise, Update, grid_for
+from flip.kernels.interface import Noise, Update
 from flip.kernels.native import NativeKernels
 from flip.kernels.noise import chacha20_blocks
+from flip.mechanism import grid_for
 
 # RFC 8439, section 2.3.2.
 RFC_KEY, RFC_NONCE = bytes(range(32)), bytes.fromhex("000000090000004a00000000")

@@ -1,24 +1,13 @@
 import json
 
 import pytest
-from tokenizers.pre_tokenizers import ByteLevel
-from transformers import GPT2Tokenizer
 
-from tests.models import small_decoder
+from tests.models import save_language_model
 
 
 @pytest.fixture(scope="session")
 def language_models(tmp_path_factory):
-    """A very small GPT-2 and Llama that read a byte at a time."""
-    vocabulary = {token: number for number, token in enumerate([*sorted(ByteLevel.alphabet()), "<|endoftext|>"])}
-    folders = {family: tmp_path_factory.mktemp(family) for family in ("gpt2", "llama")}
-    for family, folder in folders.items():
-        model = small_decoder(family, next_token=True)
-        model.resize_token_embeddings(len(vocabulary), mean_resizing=False)
-        model.config.eos_token_id = model.generation_config.eos_token_id = len(vocabulary) - 1
-        model.save_pretrained(folder)
-        GPT2Tokenizer(vocab=vocabulary, merges=[]).save_pretrained(folder)
-    return folders
+    return {family: save_language_model(family, tmp_path_factory.mktemp(family)) for family in ("gpt2", "llama")}
 
 
 @pytest.fixture(scope="session")

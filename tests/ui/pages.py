@@ -1,6 +1,7 @@
 """Drives the panel's pages in this process."""
 
 import csv
+import sys
 from pathlib import Path
 
 from streamlit.testing.v1 import AppTest
@@ -18,7 +19,9 @@ def open_page(name, *, address=None, **answers):
 
 
 def run(element):
+    main = sys.modules["__main__"]
     page = element.run()
+    sys.modules["__main__"] = main  # Streamlit leaves its script there, which a spawned process would then run
     assert not page.exception
     return page
 

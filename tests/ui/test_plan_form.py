@@ -95,7 +95,7 @@ def test_many_rows_from_one_person_weaken_the_headline_and_need_a_tick(plan, spa
 
 
 def test_a_long_run_needs_a_tick(plan):
-    page = click(plan(way="No privacy", train="full", local_steps="10000000"), "Review and launch")
+    page = click(plan(way="No privacy", train="full", local_steps="200000"), "Review and launch")
     run(next(each for each in page.checkbox if "no protection" in each.label).check())
     assert "a long run" in texts(page.warning)
     assert button(page, "Launch").disabled
@@ -153,7 +153,7 @@ def test_uploads_are_private_are_never_replaced_and_can_be_deleted(plan, tmp_pat
 
 def test_a_file_whose_columns_are_unclear_still_offers_them(plan, tmp_path):
     page = plan(data=str(write_reviews(tmp_path / "odd.csv", header=("text", "text", "label"))), way="No privacy")
-    assert "Set “Text column”" in texts(page.error)
+    assert "Give “Text column”" in texts(page.error)
     assert page.selectbox("plan_text_column").options == ["Column 1", "Column 2", "label"]
 
 
