@@ -33,7 +33,7 @@ COMMANDS = [
     f"plan --examples 1000 --batch-sizes 64 --models {sys.argv[1]} --accountant rdp",
     "audit --canaries 200",
     "doctor",
-    "simulate --data rows.csv --objective next-token --model writer --max-length 32 --rounds 1 --accountant rdp --out written",
+    "simulate --data rows.csv --objective next-token --model writer --max-length 32 --rounds 1 --out written",
     "generate written --count 1",
     "deploy init sites --host 127.0.0.1 --port 9443 --clients a",
 ]

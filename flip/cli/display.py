@@ -178,11 +178,13 @@ def _metrics(summary: Summary) -> str:
 def _show_quality(summary: Summary, quality: Quality) -> None:
     if quality.noisy:
         print("         These come from noised counts on held-out rows, so they are estimates.")
-    worst = sorted(quality.recall, key=lambda name: quality.recall[name])[:MOST_CLASSES_SHOWN]
-    for name in worst:
+    shown = quality.worst_first()
+    for name in shown[:MOST_CLASSES_SHOWN]:
         print(f"         precision {quality.precision[name]:.2f}  recall {quality.recall[name]:.2f}  {name}")
-    if len(quality.recall) > len(worst):
-        print(f"         Of {len(quality.recall)} classes these have the lowest recall; --json lists all.")
+    if len(shown) > MOST_CLASSES_SHOWN:
+        print(f"         Of {len(shown)} classes these have the lowest recall; --json lists all.")
+    if quality.unclear:
+        print(f"         {quality.about_unclear()}")
     print(f"Verdict  {quality.sentence(summary.metrics)}")
 
 

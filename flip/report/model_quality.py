@@ -21,9 +21,11 @@ def quality_in_short(report: Report) -> str:
         main = next(iter(metrics))
         sentences = [f"{_title(main)} {metrics[main]:.3f}.", METRICS.get(main, "")]
         sentences.append("The run did not record how that compares with guessing.")
-    if recall := record.class_accuracy:
+    unclear = set(quality.unclear if quality else ())
+    if recall := {name: share for name, share in record.class_accuracy.items() if name not in unclear}:
         worst, rough = min(recall, key=recall.__getitem__), "about " * bool(quality and quality.noisy)
-        sentences.append(f"It does worst on the class “{worst}”, of which it finds {rough}{recall[worst]:.0%}.")
+        among = "Of the classes that could be scored, it" if unclear else "It"
+        sentences.append(f"{among} does worst on the class “{worst}”, of which it finds {rough}{recall[worst]:.0%}.")
     if record.round < len(report.rounds):
         sentences.append(f"That is as of round {record.round}.")
     return " ".join(filter(None, sentences))
@@ -54,20 +56,17 @@ def _scores(report: Report, record: RoundRecord) -> Table:
 
 
 def _by_class(record: RoundRecord) -> list[Block]:
-    if not record.class_accuracy:
-        return []
-    precision = record.quality.precision if record.quality else {}
+    quality, recall = record.quality, record.class_accuracy
+    names = quality.worst_first() if quality else sorted(recall, key=recall.__getitem__)
     rows: list[tuple[object, ...]] = [
-        (name, f"{recall:.0%}", f"{precision[name]:.0%}" if name in precision else "not recorded")
-        for name, recall in sorted(record.class_accuracy.items(), key=lambda item: item[1])
+        (name, f"{recall[name]:.0%}", f"{quality.precision[name]:.0%}" if quality else "not recorded") for name in names
     ]
     about = (
         "Privacy often costs rare classes most, so the worst come first. Recall is the share of a class that the model "
         "finds. Precision is how often it is right when it answers that class."
     )
-    if record.quality and record.quality.noisy:
-        about += " For a class with few held-out examples, both are mostly noise."
-    return [about, Table(("Class", "Recall", "Precision"), rows)]
+    table: list[Block] = [about, Table(("Class", "Recall", "Precision"), rows)] if rows else []
+    return [*table, quality.about_unclear()] if quality and quality.unclear else table
 
 
 def _score(value: float | None, interval: Interval | None) -> str:

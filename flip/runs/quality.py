@@ -19,6 +19,9 @@ Interval = tuple[float, float]
 # A useful model goes at least this share of the way from guessing to a perfect score.
 USEFUL_GAIN = 0.1
 _RESAMPLES = 64
+# A class needs this many deviations of the noise in examples for its recall to be within about 0.2.
+_CLEAR_OF_NOISE = 5
+_MOST_UNCLEAR_SHOWN = 3
 
 
 class Scores(Record):
@@ -34,7 +37,22 @@ class Quality(Record):
     intervals: dict[str, Interval]
     precision: dict[str, float] = Field(default_factory=dict)  # by class
     recall: dict[str, float] = Field(default_factory=dict)
+    unclear: tuple[str, ...] = ()  # classes with so few held-out examples that their figures are mostly noise
     clients: dict[int, Scores] = Field(default_factory=dict)  # on each one's own held-out examples
+
+    def worst_first(self) -> list[str]:
+        """The classes whose figures are worth showing. Among many unclear ones, the worst would be so by chance."""
+        hidden = set(self.unclear) if len(self.unclear) > _MOST_UNCLEAR_SHOWN else set()
+        return sorted((name for name in self.recall if name not in hidden), key=self.recall.__getitem__)
+
+    def about_unclear(self) -> str:
+        if len(self.unclear) > _MOST_UNCLEAR_SHOWN:
+            return (
+                f"{len(self.unclear):,} of the {len(self.recall):,} classes had too few held-out examples to be scored "
+                "on their own under noise. Public rows for evaluation would show them."
+            )
+        names = " and ".join(f"“{name}”" for name in self.unclear)
+        return names and f"The figures of {names} are mostly noise, as few such examples were held out."
 
     def sentence(self, metrics: dict[str, float]) -> str:
         """The verdict, with the figures behind it."""
@@ -84,6 +102,7 @@ class Measurement:
             if name in scores.metrics
         ]
         by_class = {name: row for name, row in objective.by_class(self.totals).items() if row[2] or self.noise_std}
+        sizes = objective.by_class(objective.denoised(self.totals, self.noise_std))
         return Quality(
             metric=main,
             baseline=baseline,
@@ -92,6 +111,7 @@ class Measurement:
             intervals=scores.intervals,
             precision={name: precision for name, (precision, _, _) in by_class.items()},
             recall={name: recall for name, (_, recall, _) in by_class.items()},
+            unclear=tuple(name for name in by_class if sizes[name][2] < _CLEAR_OF_NOISE * self.noise_std),
         )
 
 

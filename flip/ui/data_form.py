@@ -123,19 +123,20 @@ def _ask_uploads() -> None:
         draft.put("uploads", list(dict.fromkeys([*draft.answers().get("uploads", ()), *names])))
         st.session_state["uploads_made"] += 1  # a new, empty uploader
         st.rerun()
-    stored = uploads.stored()
-    key = draft.key("uploads", [], stored)
-    chosen = st.multiselect("Files to train on", stored, key=key) if stored else []
-    others = [name for name in stored if name not in chosen]
-    key = draft.key("public_upload", None, others)
-    if others and chosen:
+    if not (stored := uploads.stored()):
+        draft.put("uploads", [])
+        return
+    chosen = st.multiselect("Files to train on", stored, key=draft.key("uploads", [], stored))
+    if chosen and (others := [name for name in stored if name not in chosen]):
         about = "Its rows are not protected. Without one, the clients score held-out rows with noise."
+        key = draft.key("public_upload", None, others)
         st.selectbox(label("eval_data"), others, index=None, key=key, placeholder="none", help=about)
-    if stored:
-        with st.popover("Delete an upload", type="tertiary"):
-            st.caption("Only your account can read uploads. An unfinished run needs its file to go on.")
-            for name in stored:
-                st.button(f"Delete {markdown_text(name)}", key=f"delete_{name}", on_click=uploads.delete, args=(name,))
+    else:
+        draft.put("public_upload", None)
+    with st.popover("Delete an upload", type="tertiary"):
+        st.caption("Only your account can read uploads. An unfinished run needs its file to go on.")
+        for name in stored:
+            st.button(f"Delete {markdown_text(name)}", key=f"delete_{name}", on_click=uploads.delete, args=(name,))
 
 
 def _ask_objective() -> None:

@@ -38,19 +38,23 @@ def remember() -> None:
 
 
 def key(name: str, default: Any = None, among: Sequence[Any] | None = None) -> str:
-    """For a widget that is about to be drawn. An answer that is not `among` its choices any more is dropped."""
+    """For a widget that is about to be drawn. An answer that is not `among` its choices any more is dropped.
+
+    The widget must follow. Streamlit keeps a value that was set without one, and brings it back on the next page.
+    """
     value = answers().get(name, default)
     if among is not None and isinstance(value, list):
         value = [each for each in value if each in among]
     elif among is not None and value not in among:
         value = default
     if (_PREFIX + name) not in st.session_state or st.session_state[_PREFIX + name] != value:
-        put(name, value)
+        answers()[name] = st.session_state[_PREFIX + name] = value
     return _PREFIX + name
 
 
 def put(name: str, value: Any) -> None:
-    answers()[name] = st.session_state[_PREFIX + name] = value
+    answers()[name] = value
+    st.session_state.pop(_PREFIX + name, None)
 
 
 def clear() -> None:

@@ -49,7 +49,7 @@ def plan(config: RunConfig, task: Task, sizes: list[int] | None = None) -> Plan:
     if exposes_rows(config) and not config.no_privacy:
         raise InputError("scoring is 'server', which needs public rows: give --eval-data, or leave scoring out")
     trackers_of(config.replace(dry_run=True), "")
-    run = resolve(config, task, sizes)
+    run = resolve(config, task, sizes, warns=False)
     if request.way() == "From a risk":
         config, run = _within_risk(config, run, draft.answers().get("detection", 5.0) / 100)
     rows = draft.answers().get("rows", 1) if config.unit == "row" else 1
@@ -69,7 +69,7 @@ def _within_risk(config: RunConfig, run: ResolvedRun, detection: float) -> tuple
     sizes = [client.size for client in run.summary.clients]
     for _ in range(_MOST_TRIES_FOR_A_RISK):
         config = config.replace(epsilon=choices.epsilon_within(detection, run.config, sizes))
-        run = resolve(config, run.task, sizes if config.deployment else None)
+        run = resolve(config, run.task, sizes if config.deployment else None, warns=False)
         if choices.worst_detection(run.config, sizes) <= detection:
             return config, run
     raise InputError("no epsilon was found for this risk: set the budget as one epsilon")

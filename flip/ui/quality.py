@@ -36,16 +36,13 @@ def show_classes(summary: Summary) -> None:
     if not ((quality := summary.quality) and quality.recall):
         return
     st.subheader("The classes, worst first", anchor=False)
-    shares = {
-        name: st.column_config.ProgressColumn(min_value=0, max_value=1, format="%.2f")
-        for name in ("Recall", "Precision")
-    }
-    rows = [
-        {"Class": name, "Recall": quality.recall[name], "Precision": quality.precision[name]}
-        for name in sorted(quality.recall, key=quality.recall.__getitem__)
-    ]
-    st.dataframe(rows, hide_index=True, column_config=shares)
-    st.caption(
-        "Recall is the share of a class's texts that the model finds. Precision is how often it is right when it names "
-        "the class." + " Both come from noised counts, and say little about a class with few rows." * quality.noisy
-    )
+    if names := quality.worst_first():
+        share = st.column_config.NumberColumn(format="%.2f")
+        rows = [{"Class": name, "Recall": quality.recall[name], "Precision": quality.precision[name]} for name in names]
+        st.dataframe(rows, hide_index=True, column_config={"Recall": share, "Precision": share})
+        st.caption(
+            "Recall is the share of a class's texts that the model finds. Precision is how often it is right when it "
+            "names the class." + " Both come from noised counts." * quality.noisy
+        )
+    if quality.unclear:
+        st.info(markdown_text(quality.about_unclear()))

@@ -9,7 +9,7 @@ import torch
 from flip.clients.statistics import score_totals
 from flip.engine.examples import Examples
 from flip.kernels.twin import TorchKernels
-from flip.objectives import Classes
+from flip.objectives import Classes, objective_named
 from flip.runs.quality import Measurement
 
 TWO = Classes(("rare", "usual"))
@@ -74,3 +74,49 @@ def test_macro_f1_of_many_small_classes_is_not_drowned_by_their_noise():
     truth = many.measure(exact)["macro_f1"]
     assert np.mean([each.metrics["macro_f1"] for each in noised]) == pytest.approx(truth, abs=0.03)
     assert sum(low <= truth <= high for low, high in (each.intervals["macro_f1"] for each in noised)) >= 17
+
+
+def test_a_class_is_not_called_the_worst_by_its_noise():
+    many, generator = Classes(tuple(map(str, range(77)))), np.random.default_rng(0)
+    labels = np.concatenate([np.zeros(300, int), generator.integers(77, size=700)])
+    exact = totals(many, labels, labels)
+    found = Measurement(many, exact + generator.normal(0, 7, len(exact)), 7).quality()
+    assert min(found.recall.values()) == 0  # though every answer is right
+    assert (found.worst_first(), found.recall["0"] > 0.9) == (["0"], True)
+    assert found.about_unclear().startswith("76 of the 77 classes")
+    assert len(Measurement(many, exact).quality().worst_first()) == 77
+
+
+def rare_class(generator, count):
+    labels = generator.choice(4, count, p=[0.55, 0.2, 0.15, 0.1])
+    return np.eye(4)[np.where(generator.random(count) < 0.8, labels, generator.integers(4, size=count))], labels
+
+
+def several_labels(generator, count):
+    labels = generator.random((count, 12)) < 0.12
+    return np.where(generator.random(labels.shape) < 0.95, 1, -1) * (labels - 0.5), labels
+
+
+def scores(generator, count):
+    labels = generator.uniform(0.5, 4.5, count)
+    return (1.2 + labels / 2 + generator.normal(0, 0.6, count))[:, None], labels
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("objective", "source", "metric"),
+    [
+        (Classes(tuple("abcd")), rare_class, "macro_f1"),
+        (objective_named("multi-label", tuple("abcdefghijkl"), None), several_labels, "micro_f1"),
+        (objective_named("score", (), (0, 5)), scores, "pearson"),
+    ],
+)
+def test_the_other_metrics_are_nearly_unbiased_and_covered(objective, source, metric):
+    """800 held-out examples, with about the noise of four clients at epsilon 3."""
+    generator, noise = np.random.default_rng(0), 3.5 * objective.sensitivity
+    truth, found = objective.measure_exactly(*source(generator, 200_000))[metric], []
+    for _ in range(150):
+        exact = objective.totals(*source(generator, 800))
+        found.append(Measurement(objective, exact + generator.normal(0, noise, len(exact)), noise).scores())
+    assert np.mean([each.metrics[metric] for each in found]) == pytest.approx(truth, abs=0.02)
+    assert np.mean([low <= truth <= high for low, high in (each.intervals[metric] for each in found)]) > 0.9

@@ -83,6 +83,7 @@ def download(page, name):
 
 def test_from_an_upload_to_a_prediction_a_model_and_a_report_with_a_form_that_lasts(panel, page, tmp_path):
     choose(page, "Data", "Upload files")
+    expect(page.get_by_text("Give a file with a column of texts")).to_be_visible()
     page.locator("input[type=file]").set_input_files(write_reviews(tmp_path / "reviews.csv"))
     choose(page, "Person column", "customer")
     expect(page.get_by_text("Epsilon for each person")).to_be_visible()
@@ -109,9 +110,9 @@ def test_from_an_upload_to_a_prediction_a_model_and_a_report_with_a_form_that_la
     assert (report["status"], report["run_id"]) == ("completed", folder.read().run_id)
     assert 2.49 < report["epsilon"] <= 2.5
 
-    for name in ("Compare", "Trade-off", "Run"):
+    for name in ("Compare", "Trade-off", "Use", "Report", "Run"):
         go_to(page, name)
-        page.wait_for_timeout(2000)  # past a tick of the page's timer
+        page.wait_for_timeout(5000 if name == "Run" else 2000)  # past a tick of the page's timer
     go_to(page, "Plan")
     for _ in range(2):
         expect(box(page, "Epsilon")).to_have_value("2.5")
