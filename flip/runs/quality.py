@@ -123,10 +123,9 @@ def _against(scores: Scores, start: Scores, name: str) -> Interval:
 
 @lru_cache(maxsize=4)
 def _standard_draws(size: int) -> Totals:
-    """Gaussian draws, made exactly uncorrelated and of variance 1 where there are few enough totals for that."""
+    """Gaussian draws of variance 1. The first totals give the main metric, so theirs are exactly uncorrelated."""
     draws = np.random.default_rng(0).standard_normal((_RESAMPLES // 2, size))
-    if size <= len(draws):
-        draws = np.linalg.qr(draws).Q
+    draws[:, : len(draws)] = np.linalg.qr(draws[:, : len(draws)]).Q
     draws /= np.sqrt(np.mean(draws**2, axis=0))
     return np.concatenate([draws, -draws])
 
