@@ -17,6 +17,8 @@ import pytest
 
 from tests.processes import flags, free_port, serving
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[1]
 
 

@@ -19,6 +19,7 @@ from tests.models import save_language_model
 from tests.processes import LOOPBACK_ONLY, require
 
 
+@pytest.mark.slow
 def test_with_a_cached_model_no_command_turns_to_another_host(checkpoint, tmp_path):
     require(LOOPBACK_ONLY)
     repository, commit = tmp_path / "hub/models--some--model", "0" * 40

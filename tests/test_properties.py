@@ -64,6 +64,7 @@ def read_back(source, **layout):
 @given(
     ROWS, st.sampled_from(list(TEXT_FORMS)), st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]), st.booleans()
 )
+@pytest.mark.slow
 def test_a_text_file_reads_as_it_was_written(folder, rows, form, encoding, packed):
     content = TEXT_FORMS[form]([("text", "label"), *rows]).encode(encoding)
     (path := folder / f"rows.{form}{'.gz' * packed}").write_bytes(gzip.compress(content) if packed else content)
@@ -124,6 +125,7 @@ VALUES = st.one_of(
 
 @settings(seeded, max_examples=1500)
 @given(st.dictionaries(st.sampled_from(list(RunConfig.model_fields)), VALUES, max_size=2))
+@pytest.mark.slow
 def test_any_settings_are_refused_by_name_or_survive_a_file(folder, given):
     try:
         config = RunConfig(**given)
@@ -184,6 +186,7 @@ CORRELATED = [
 )
 @settings(seeded, max_examples=4)
 @given(st.floats(0.8, 8), st.integers(10, 400), st.integers(2, 300), st.floats(1e-9, 1e-4), st.floats(1.2, 2))
+@pytest.mark.slow
 def test_epsilon_moves_the_right_way(mechanism, noise_multiplier, batch_size, steps, delta, factor):
     schedule = {"examples": 4000, "batch_size": batch_size, "steps": 2 * steps}
     plan = PrivacyPlan(**schedule, mechanism=mechanism, clip_norm=1, noise_multiplier=noise_multiplier)

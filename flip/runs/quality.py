@@ -90,7 +90,8 @@ class Measurement:
     def quality(self, start: Scores | None = None) -> Quality:
         """`start` has the starting model's scores, which are the baseline of an objective that has no way to guess."""
         objective, scores, main = self.objective, self.scores(), self.objective.metrics[0]
-        baseline, intervals = objective.baseline(self.totals), scores.intervals
+        denoised = objective.denoised(self.totals, self.noise_std)
+        baseline, intervals = objective.baseline(denoised), scores.intervals
         if baseline is None and start:
             baseline, intervals = start.metrics[main], intervals | {main: _against(scores, start, main)}
         baselines = objective.other_baselines(self.totals, self.noise_std) | (
@@ -102,7 +103,7 @@ class Measurement:
             if name in scores.metrics
         ]
         by_class = {name: row for name, row in objective.by_class(self.totals).items() if row[2] or self.noise_std}
-        sizes = objective.by_class(objective.denoised(self.totals, self.noise_std))
+        sizes = objective.by_class(denoised)
         return Quality(
             metric=main,
             baseline=baseline,

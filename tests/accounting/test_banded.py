@@ -200,12 +200,14 @@ def test_what_no_analysis_covers_is_refused(choices, message):
 
 
 @pytest.mark.parametrize(("epsilon", "expected"), [(1, 1.48), (6, 0.76), (10, 0.60)])
+@pytest.mark.slow
 def test_the_error_against_independent_noise_is_that_of_dense_matrices(epsilon, expected):
     budget = replace(SIX, epsilon=epsilon)
     plan = calibrate(budget=budget, mechanism=mechanism(sampler="epochs", bands=31), schedule=SST2, clip_norm=1.0)
     assert relative_error(plan, budget) == pytest.approx(expected, abs=0.006)
 
 
+@pytest.mark.slow
 def test_bands_are_chosen_by_error_within_the_cap():
     short = Schedule(examples=400, batch_size=50, steps=16)
     assert choose_bands(budget=SIX, mechanism=mechanism(sampler="epochs"), schedule=SST2) == 31

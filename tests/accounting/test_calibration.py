@@ -35,6 +35,7 @@ def test_noise_agrees_with_independent_implementations(sampler, accountant, adja
 
 @pytest.mark.parametrize("epsilon", [0.01, 0.3, 1000])
 @pytest.mark.parametrize("mechanism", PAIRINGS, ids=str)
+@pytest.mark.slow
 def test_noise_is_enough_and_nearly_the_least_or_the_target_is_explained(mechanism, epsilon):
     has_high_orders = mechanism.accountant == "rdp" and mechanism.adjacency == "add-remove"
     if epsilon == 0.01 and mechanism.accountant != "pld" and not has_high_orders:

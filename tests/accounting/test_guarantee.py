@@ -20,6 +20,7 @@ def epsilon(mechanism, delta=1e-5, **fields):
     return epsilon_spent(plan, steps=plan.steps, delta=delta)
 
 
+@pytest.mark.slow
 def test_every_reference_case_agrees(shared):
     cases = json.loads((shared / "reference" / "accounting.json").read_text())["cases"]
     assert cases
@@ -46,6 +47,7 @@ def test_with_no_sampling_the_bound_is_just_above_the_exact_gaussian(mechanism, 
 @pytest.mark.parametrize("noise_multiplier", [0.6, 1.5, 20])
 @pytest.mark.parametrize("batch_size", [10, 400, 950])
 @pytest.mark.parametrize("mechanism", [each for each in PAIRINGS if each.accountant != "pld"], ids=str)
+@pytest.mark.slow
 def test_a_renyi_bound_is_never_below_the_tight_one(mechanism, batch_size, noise_multiplier):
     tight = choose_mechanism(accountant="pld", sampler=mechanism.sampler, adjacency=mechanism.adjacency)
     fields = {"examples": 1000, "batch_size": batch_size, "steps": 50, "noise_multiplier": noise_multiplier}
@@ -54,6 +56,7 @@ def test_a_renyi_bound_is_never_below_the_tight_one(mechanism, batch_size, noise
 
 @pytest.mark.parametrize("order", [1.5, 2.0, 3.7, 6.0])
 @pytest.mark.parametrize("sigma", [3.0, 40.0])
+@pytest.mark.slow
 def test_fsrdp_is_just_above_the_integral_that_it_bounds(sigma, order):
     q = 0.01
     with mpmath.workdps(30):

@@ -26,6 +26,7 @@ def gaussian_delta(mu, epsilon):
 
 
 @pytest.mark.parametrize("accountant", ["pld", "rdp"])
+@pytest.mark.slow
 def test_the_centre_is_composed_with_the_steps_as_dp_accounting_would(accountant):
     plan = plan_of(Poisson(accountant=accountant, adjacency="add-remove"))
     steps = SelfComposedDpEvent(PoissonSampledDpEvent(0.1, GaussianDpEvent(plan.noise_multiplier)), 20)
@@ -57,6 +58,7 @@ def test_what_is_released_before_any_step_is_counted():
     assert gaussian_delta(0.5**0.5 / plan.score_noise_multiplier, scores) == pytest.approx(1e-6)
 
 
+@pytest.mark.slow
 def test_the_risk_figures_and_a_persons_epsilon_cover_both():
     plan = plan_of(Poisson(accountant="pld", adjacency="add-remove"))
     assert advantage(plan) >= 2 * norm.cdf(0.5 / plan.score_noise_multiplier) - 1 - 1e-9

@@ -24,6 +24,7 @@ FALSE_ALARMS = np.array([1e-4, 0.01, 0.3, 0.8])
         (16837, 155, 10.407, 0.450),
     ],
 )
+@pytest.mark.slow
 def test_advantage_agrees_with_independent_values(batch_size, steps, noise_multiplier, expected):
     schedule = Schedule(examples=16837, batch_size=batch_size, steps=steps)
     plan = calibrate(budget=Budget(epsilon=6, delta=1e-6), mechanism=POISSON, schedule=schedule, clip_norm=1)
@@ -48,6 +49,7 @@ def test_one_sampled_step_is_bounded_by_its_best_test():
 
 
 @pytest.mark.parametrize("accountant", ["pld", "fsrdp"])
+@pytest.mark.slow
 def test_a_risk_gives_the_largest_epsilon_that_keeps_it(accountant):
     config, sizes = RunConfig(clients=2, batch_size=100, accountant=accountant), [500, 4000]
     epsilon = epsilon_within(0.05, config, sizes)

@@ -25,6 +25,7 @@ def run(*arguments, status=0, **options):
 
 
 @pytest.mark.parametrize("command", [[], ["simulate"], ["resume"], ["account"], ["inspect"], ["report"], ["dashboard"]])
+@pytest.mark.slow
 def test_help_has_an_example_and_imports_nothing_heavy(command):
     result = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "flip", *command, "--help"], capture_output=True, text=True
@@ -42,6 +43,7 @@ def test_accounting_needs_no_torch():
     assert ("| flip.accounting" in imports, " torch\n" in imports) == (True, False)
 
 
+@pytest.mark.slow
 def test_account_converts_both_ways():
     found = json.loads(run(*ACCOUNT, "--epsilon", 6, "--json").stdout)
     assert found["noise_multiplier"] == pytest.approx(0.770, abs=1e-3)
@@ -60,12 +62,14 @@ def test_account_converts_both_ways():
         (["simulate", "missing.toml"], "cannot read the configuration"),
     ],
 )
+@pytest.mark.slow
 def test_bad_input_exits_with_two(arguments, message):
     result = run(*arguments, "--json", status=2)
     assert message in result.stderr
     assert message in json.loads(result.stdout)["error"]
 
 
+@pytest.mark.slow
 def test_a_dry_run_shows_the_table_for_a_file_and_its_flags(tmp_path):
     (tmp_path / "run.toml").write_text("clients = 2\nepsilon = [1, 2]\nrounds = 9\nlocal_steps = 11\n")
     lines = run("simulate", "run.toml", "--rounds", 2, "--dry-run", cwd=tmp_path).stdout.splitlines()
@@ -76,6 +80,7 @@ def test_a_dry_run_shows_the_table_for_a_file_and_its_flags(tmp_path):
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.slow
 def test_a_run_that_is_stopped_or_killed_resumes_within_its_budget(settings, stop):
     command = [*FLIP, "simulate", *flags(settings), "--local-steps=60", "--json"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
@@ -94,6 +99,7 @@ def test_a_run_that_is_stopped_or_killed_resumes_within_its_budget(settings, sto
     assert 2.99 < summary["epsilon"] <= 3
 
 
+@pytest.mark.slow
 def test_the_demo_learns_under_privacy(tmp_path):
     try:
         Checkpoint(DEMO_MODEL, 128)

@@ -104,6 +104,7 @@ def other_rows():
     return SiteData(load_demo().train.select(np.arange(1, 25)), LABELS)
 
 
+@pytest.mark.slow
 def test_whole_budgets_add_up_over_runs_restarts_and_files_until_the_cap(bench):
     site = bench.start()
     site.check(bench.request(1))
@@ -298,6 +299,7 @@ def test_a_file_from_before_a_round_does_not_let_it_be_spent_again(bench, restor
 
 
 @pytest.mark.parametrize("damage", ["file", "state", "value", "steps"])
+@pytest.mark.slow
 def test_a_noise_stream_that_is_lost_or_altered_is_never_begun_again(bench, damage):
     banded = {"noise": "bsr", "bands": 2, "accountant": "pld"}
     bench.train(site := bench.start(), **banded)

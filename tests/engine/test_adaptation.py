@@ -77,12 +77,14 @@ def check_against_a_loop(model, kernels):
 
 @pytest.mark.parametrize("head", ["classifier", "mean"])
 @pytest.mark.parametrize(("train", "layers"), [("full", None), *MODES])
+@pytest.mark.slow
 def test_each_mode_equals_a_loop(train, layers, head, kernels):
     check_against_a_loop(adapted(train=train, layers=layers, head=head), kernels)
 
 
 @pytest.mark.parametrize(("train", "head"), [("lora", "classifier"), ("bias", "mean"), ("head", "classifier")])
 @pytest.mark.parametrize("family", FAMILIES[1:])
+@pytest.mark.slow
 def test_each_family_equals_a_loop(family, train, head):
     train = "full" if (family, train) == ("modernbert", "bias") else train
     check_against_a_loop(adapted(family, train=train, head=head), None)

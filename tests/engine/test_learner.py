@@ -35,6 +35,7 @@ def test_clipped_sum_equals_a_loop_over_the_stock_model(family, labels, kernels)
 
 @pytest.mark.parametrize("layers", [1, 3])
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow
 def test_clipped_sum_is_exact_in_float64(family, layers):
     model, examples = small_model(family, dtype=torch.float64, layers=layers), random_examples(LENGTHS)
     expected, clip_norm = loop_over_stock_model(model, examples)

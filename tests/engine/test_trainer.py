@@ -47,6 +47,7 @@ def drawing(monkeypatch):
 
 
 @pytest.mark.parametrize(("clip_norm", "noise_multiplier"), [(0.01, 2.0), (1.0, 0.7), (30.0, 1.0)])
+@pytest.mark.slow
 def test_an_empty_batch_is_a_counted_step_with_the_claimed_noise_in_every_tensor(
     clip_norm, noise_multiplier, kernels, drawing
 ):
@@ -117,6 +118,7 @@ def test_a_plan_for_another_size_is_refused():
 @pytest.mark.parametrize(
     ("name", "momentum", "decay"), [("sgd", 0, 0), ("sgd", 0.8, 0.1), ("adam", 0.9, 0), ("adam", 0.5, 0.1)]
 )
+@pytest.mark.slow
 def test_baseline_training_follows_torchs_optimisers_step_by_step(name, momentum, decay, kernels):
     model = small_model()
     stock = copy.deepcopy(model)

@@ -29,6 +29,7 @@ MEAN = {"train": "head", "head": "mean"}
         ("bert", {"train": "head", "head": "prompt", "template": "{mask} : {text}", "normalise": True}),
     ],
 )
+@pytest.mark.slow
 def test_a_model_goes_on_from_its_export_with_rows_that_follow_their_names(family, recipe, folder_of, tmp_path):
     expected = export(folder_of(family), tmp_path / "model", **recipe)[:, [2, 0, 1]]
     labels, asked = ("Yes", "no", "maybe"), {name: recipe[name] for name in recipe.keys() & {"train", "head"}}

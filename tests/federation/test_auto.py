@@ -61,6 +61,7 @@ def test_the_model_follows_from_the_sizes_and_the_device(settings, examples, col
         ({"train": "lora", "algorithm": "fedsgd", "sample_rate": 0.1}, 500, 2, {"rounds": 50}),
     ],
 )
+@pytest.mark.slow
 def test_what_is_set_stays_and_the_rest_suits_it(checkpoint, settings, size, classes, expected):
     config = flip.RunConfig(**{"accountant": "rdp", "epsilon": 3} | settings, model=checkpoint, device="cpu")
     run = resolve(config, task_of(classes), [size] * 4)

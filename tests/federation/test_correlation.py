@@ -54,6 +54,7 @@ def run_with_a_log(config, log, fatal_steps):
 
 
 @pytest.mark.parametrize(("noise", "sampler"), [("bsr", "cyclic"), ("bisr", "epochs")])
+@pytest.mark.slow
 def test_a_run_killed_in_mid_stream_resumes_as_one_unbroken_stream(noise, sampler, settings, tmp_path):
     changes = {"clients": 1, "batch_size": 75, "local_steps": 3, "noise": noise, "sampler": sampler, "bands": 4}
     config = flip.RunConfig(**settings | changes)
@@ -128,6 +129,7 @@ def test_a_delta_that_independent_noise_cannot_reach_leaves_out_only_the_compari
     assert (summary.correlation, summary.epsilon) == (None, pytest.approx(3, abs=0.01))
 
 
+@pytest.mark.slow
 def test_chosen_bands_fit_the_cap_and_the_smallest_client_and_given_ones_must_fit_memory(settings, monkeypatch):
     assert planned(settings, partition="square", batch_size=10, epsilon=10, rounds=1).correlation.bands <= 2
     weights = count_trained_weights(settings["model"], Recipe(), 2)

@@ -10,6 +10,8 @@ from flip.clients.ledger import Ledger
 from flip.runs.folder import RunFolder
 from flip.storage import append_line
 
+pytestmark = pytest.mark.slow
+
 
 @contextmanager
 def room_for(size):

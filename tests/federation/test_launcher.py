@@ -6,6 +6,8 @@ import flip
 from flip.federation.launcher import Launch, unborn_runs
 from flip.runs.folder import RunFolder
 
+pytestmark = pytest.mark.slow
+
 pytestmark = pytest.mark.usefixtures("own_state")
 
 

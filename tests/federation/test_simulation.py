@@ -65,6 +65,7 @@ def test_the_printed_epsilon_is_that_of_the_noisy_steps_really_taken(settings, w
     assert len(set(keys)) == len(keys)
 
 
+@pytest.mark.slow
 def test_noise_differs_between_clients_rounds_and_runs_of_one_seed(settings, watched, tmp_path):
     for name in ("one", "other"):
         summary = simulate(settings, out=tmp_path / name, optimizer="sgd", learning_rate=0.01, epsilon=0.5, rounds=2)
@@ -75,6 +76,7 @@ def test_noise_differs_between_clients_rounds_and_runs_of_one_seed(settings, wat
     assert updates[1][0].std() == pytest.approx(0.01 * 2 * summary.clients[0].noise_multiplier / 25, rel=0.03)
 
 
+@pytest.mark.slow
 def test_the_model_is_the_size_weighted_average_of_the_updates(settings, watched, tmp_path):
     start = weights_of(simulate(settings, out=tmp_path / "start", rounds=1, learning_rate=1e-30))
     end = weights_of(simulate(settings, rounds=1, partition="linear"))
@@ -83,6 +85,7 @@ def test_the_model_is_the_size_weighted_average_of_the_updates(settings, watched
     torch.testing.assert_close(end, expected, atol=1e-6, rtol=0)
 
 
+@pytest.mark.slow
 def test_without_privacy_the_seed_fixes_everything(settings, tmp_path):
     one, same, other = (
         simulate(settings, epsilon=None, no_privacy=True, seed=seed, out=tmp_path / str(number))
@@ -93,6 +96,7 @@ def test_without_privacy_the_seed_fixes_everything(settings, tmp_path):
     assert (one.epsilon, one.delta, one.clients[0].noise_multiplier) == (None, None, 0)
 
 
+@pytest.mark.slow
 def test_stock_transformers_loads_the_model_and_scores_as_reported(settings):
     summary = simulate(settings, epsilon=None, no_privacy=True, max_examples=3000, learning_rate=2e-3)
     _, report = AutoModelForSequenceClassification.from_pretrained(summary.run / "model", output_loading_info=True)
@@ -107,6 +111,7 @@ def test_stock_transformers_loads_the_model_and_scores_as_reported(settings):
 
 
 @pytest.mark.parametrize("mechanism", PAIRINGS, ids=str)
+@pytest.mark.slow
 def test_every_pairing_trains_as_its_dry_run_said(settings, mechanism):
     settings |= {"accountant": mechanism.accountant, "sampler": mechanism.sampler, "adjacency": mechanism.adjacency}
     planned = simulate(settings, rounds=1, dry_run=True)
@@ -125,6 +130,7 @@ def test_every_pairing_trains_as_its_dry_run_said(settings, mechanism):
         ("mnli", {"accuracy", "accuracy_mismatched"}),
     ],
 )
+@pytest.mark.slow
 def test_glue_tasks_report_their_own_metrics(settings, shared, monkeypatch, task, metrics):
     monkeypatch.setenv("FLIP_GLUE_DIR", str(shared / "data" / "glue"))
     assert {name for name in simulate(settings, task=task, rounds=1).metrics if "macro" not in name} == metrics

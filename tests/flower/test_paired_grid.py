@@ -13,6 +13,8 @@ from flip.runs.folder import RunFolder
 from tests.federation.test_resume import StopAfter
 from tests.models import flatten
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def _two_threads():

@@ -20,6 +20,8 @@ from tests.processes import LOOPBACK_ONLY, require
 NOTE_HOSTS = """
 import sys
 
+pytestmark = pytest.mark.slow
+
 def note(event, arguments):
     if event in ("socket.getaddrinfo", "socket.connect"):
         place = arguments if event == "socket.getaddrinfo" else arguments[1]

@@ -44,6 +44,7 @@ def test_noise_is_the_box_muller_transform_of_the_rfc_block(any_kernels):
     np.testing.assert_allclose(draw(any_kernels, 320)[1::32], list(box_muller(RFC_BLOCK_ONE)), atol=2e-6)
 
 
+@pytest.mark.slow
 def test_noise_follows_an_independent_cipher_across_threads_and_pieces(kernels):
     ciphers = pytest.importorskip("cryptography.hazmat.primitives.ciphers")
     key, tiles = os.urandom(32), 2100

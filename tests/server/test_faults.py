@@ -50,6 +50,7 @@ def with_receipt(release, **changes):
         (lambda release: 1 / 0, "only its own log shows"),
     ],
 )
+@pytest.mark.slow
 def test_a_bad_update_is_dropped_and_its_client_is_named_and_goes_on(simulate, monkeypatch, spoil, why):
     train, honest = Client.train, {}
 
@@ -76,6 +77,7 @@ def test_below_the_quorum_the_run_fails_and_can_resume_with_a_lower_one(simulate
         simulate(quorum=4, dry_run=True)
 
 
+@pytest.mark.slow
 def test_a_late_client_is_skipped_and_its_later_receipt_counts_the_round_it_missed(simulate, monkeypatch):
     pull, held = LocalGrid.pull_messages, set()
 
@@ -112,6 +114,7 @@ def test_a_client_whose_reply_was_lost_is_asked_again_and_releases_nothing_new(s
     assert torch.equal(taken[-1], lost[0])
 
 
+@pytest.mark.slow
 def test_each_release_is_on_disk_at_once_but_the_status_is_not_rewritten_for_each(simulate, settings, monkeypatch):
     folder, write, writes, seen = RunFolder(settings["out"]), RunFolder.write_summary, [], []
 
