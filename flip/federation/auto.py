@@ -23,8 +23,9 @@ _MOST_FOR_THE_LARGE_ENCODER = 6000
 # Examples a class, at epsilon 3 or more, from which training the encoder beats a head on it.
 _TO_TUNE_A_SMALL_MODEL, _TO_TUNE_A_LARGE_MODEL = 2500, 10_000
 _SMALL_MODEL = 4_000_000  # weights in its blocks
-# LoRA on a CPU stops after about this many examples, which takes a base-sized model some 25 processor minutes.
-_CPU_EXAMPLES, _CPU_BATCH = 12_000, 256
+# LoRA on a CPU stops after about this many examples, which takes a base-sized model some 40 processor minutes. Each
+# step adds its noise, so they come in a few large batches, with a momentum that is short enough for so few.
+_CPU_EXAMPLES, _CPU_BATCH, _CPU_MOMENTUM = 20_480, 1024, 0.7
 # A language model has a target at every token, so it needs fewer.
 _CPU_TEXTS, _CPU_BATCH_OF_TEXTS = 3072, 128
 _FEWEST_PASSES_OF_FEDSGD = 5
@@ -145,6 +146,8 @@ def _with_algorithm(config: RunConfig, situation: Situation, *, is_rationed: boo
     smallest, has_batch = min(situation.sizes), config.batch_size or config.sample_rate
     of_texts = situation.task.objective.predicts_tokens
     ration, rationed_batch = (_CPU_TEXTS, _CPU_BATCH_OF_TEXTS) if of_texts else (_CPU_EXAMPLES, _CPU_BATCH)
+    if is_rationed and not of_texts:
+        config = config.with_defaults(momentum=_CPU_MOMENTUM)
     if not has_batch and has_head_recipe(config):
         config = config.replace(sample_rate=1.0)
     elif not has_batch:
