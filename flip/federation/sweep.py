@@ -73,6 +73,8 @@ class Sweep:
             raise InputError("epsilons must be positive numbers, such as 1,3,8")
         config = with_absolute_paths(_without(config, _SET_BY_THE_SWEEP))
         is_public = public or not config.has_own_data
+        if public:  # so that the points with and without privacy have the same shards
+            config = config.replace(public_shuffle=True)
         return cls(config, tuple(sorted(set(map(float, epsilons)))), is_public, user_path(path).absolute())
 
     @classmethod
