@@ -84,6 +84,16 @@ EXPERIMENTS: dict[str, Callable[[Path, Path], Rows]] = {
     "persons": persons,
     "reviews": reviews,
     "sst2-small": glue("SST-2, 2-layer BERT", "sst2", model=SMALL_BERT, rounds=5, batch_size=550, head="prompt"),
+    "sst2-small-mean": glue(
+        "SST-2, 2-layer BERT, mean head",
+        "sst2",
+        model=SMALL_BERT,
+        rounds=5,
+        batch_size=550,
+        train="auto",
+        head="mean",
+        clip_norm=10,
+    ),
     "sst2-roberta-6000": glue(
         "SST-2, roberta-base, 6,000 rows", "sst2", model=ROBERTA, max_examples=6000, head="prompt"
     ),

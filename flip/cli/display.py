@@ -172,7 +172,12 @@ def _guarantee(summary: Summary) -> str:
 
 
 def _metrics(summary: Summary) -> str:
-    return "  ".join(f"{name} {value:.4f}" for name, value in summary.metrics.items())
+    """A noised figure is never shown without its interval."""
+    intervals = summary.quality.intervals if summary.quality and summary.quality.noisy else {}
+    return "  ".join(
+        f"{name} {value:.4f}" + (" ({:.2f} to {:.2f})".format(*intervals[name]) if name in intervals else "")
+        for name, value in summary.metrics.items()
+    )
 
 
 def _show_quality(summary: Summary, quality: Quality) -> None:
