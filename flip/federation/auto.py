@@ -1,5 +1,6 @@
 """Chooses the model, what is trained and the algorithm, from public numbers alone. What the user set stays."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -23,12 +24,14 @@ _MOST_FOR_THE_LARGE_ENCODER = 6000
 # Examples a class, at epsilon 3 or more, from which training the encoder beats a head on it.
 _TO_TUNE_A_SMALL_MODEL, _TO_TUNE_A_LARGE_MODEL = 2500, 10_000
 _SMALL_MODEL = 4_000_000  # weights in its blocks
-# LoRA on a CPU stops after about this many examples, which takes a base-sized model some 40 processor minutes. Each
+# LoRA on a CPU stops after about this many examples, which takes a base-sized model about a processor hour. Each
 # step adds its noise, so they come in a few large batches, with a momentum that is short enough for so few.
-_CPU_EXAMPLES, _CPU_BATCH, _CPU_MOMENTUM = 20_480, 1024, 0.7
+_CPU_EXAMPLES, _CPU_BATCH, _CPU_MOMENTUM = 40_960, 2048, 0.7
 # A language model has a target at every token, so it needs fewer.
 _CPU_TEXTS, _CPU_BATCH_OF_TEXTS = 3072, 128
 _FEWEST_PASSES_OF_FEDSGD = 5
+_FEWEST_STEPS_OF_FEDSGD = 20
+_STEPS_OF_THE_USUAL_RATE = 100
 
 
 @dataclass(frozen=True)
@@ -66,7 +69,7 @@ def choose_model(config: RunConfig, situation: Situation) -> str:
 
 
 def choose_training(config: RunConfig, situation: Situation, model: Description) -> tuple[RunConfig, str]:
-    """Fills in all but the optimiser's settings, and says why it trains what it does."""
+    """Fills in all but the optimiser's usual settings, and says why it trains what it does."""
     task, is_auto, keeps_head = situation.task, config.train == "auto", _has_head_for(model, situation.task)
     if task.objective.predicts_tokens:
         check_language_model(model.config)
@@ -86,7 +89,10 @@ def choose_training(config: RunConfig, situation: Situation, model: Description)
         scoring="server" if task.evaluation else "clients",
     )
     is_rationed = is_auto and train == "lora" and situation.device.type == "cpu"
-    return _with_algorithm(config, situation, is_rationed=is_rationed), why
+    config = _with_algorithm(config, situation, is_rationed=is_rationed)
+    if is_rationed and config.algorithm == "fedsgd" and not task.objective.predicts_tokens:
+        config = config.with_defaults(learning_rate=_rate_for_few_steps(config, model.width))
+    return config, why
 
 
 def has_head_recipe(config: RunConfig) -> bool:
@@ -165,9 +171,16 @@ def _with_algorithm(config: RunConfig, situation: Situation, *, is_rationed: boo
     a_step = (config.batch_size or rate * situation.examples / config.clients) * config.clients_a_round
     if config.algorithm == "fedsgd" and not has_head_recipe(config):
         examples = ration if is_rationed else 5 * situation.examples
-        return config.with_defaults(rounds=min(2000, max(20, round(examples / a_step))))
+        return config.with_defaults(rounds=min(2000, max(_FEWEST_STEPS_OF_FEDSGD, round(examples / a_step))))
     if config.algorithm == "fedsgd" or config.local_steps or config.local_epochs:
         return config
     if is_rationed:
         return config.replace(local_steps=max(1, round(ration / a_step / config.rounds)))
     return config.replace(local_epochs=max(1, round(20 * rate / config.rounds, 1)) if has_head_recipe(config) else 1)
+
+
+def _rate_for_few_steps(config: RunConfig, width: int) -> float:
+    """Noise moves the weights by the rate times the root of the steps, so fewer steps bear a higher rate."""
+    steps = min(max(config.rounds, _FEWEST_STEPS_OF_FEDSGD), _STEPS_OF_THE_USUAL_RATE)
+    usual = config.optimizer_settings(width=width).learning_rate
+    return float(f"{usual * math.sqrt(_STEPS_OF_THE_USUAL_RATE / steps):.1e}")
