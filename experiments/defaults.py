@@ -52,7 +52,7 @@ def persons(data: Path, work: Path) -> Rows:
     dealt = write(
         work / "persons.csv", [*header, "person"], [[*row, owner] for row, owner in zip(rows, owners, strict=True)]
     )
-    # The model is that of the row unit, so that the units alone differ.
+    # The model is that of the row unit, so that only the unit differs.
     settings = {
         "data": dealt,
         "eval_data": data / "banking77/test.csv",
@@ -84,16 +84,6 @@ EXPERIMENTS: dict[str, Callable[[Path, Path], Rows]] = {
     "persons": persons,
     "reviews": reviews,
     "sst2-small": glue("SST-2, 2-layer BERT", "sst2", model=SMALL_BERT, rounds=5, batch_size=550, head="prompt"),
-    "sst2-small-mean": glue(
-        "SST-2, 2-layer BERT, mean head",
-        "sst2",
-        model=SMALL_BERT,
-        rounds=5,
-        batch_size=550,
-        train="auto",
-        head="mean",
-        clip_norm=10,
-    ),
     "sst2-roberta-6000": glue(
         "SST-2, roberta-base, 6,000 rows", "sst2", model=ROBERTA, max_examples=6000, head="prompt"
     ),

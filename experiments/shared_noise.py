@@ -8,6 +8,7 @@ Every setting but the clients and epsilon is flip's default. Times are processor
 
 import argparse
 import itertools
+import logging
 import os
 import random
 import statistics
@@ -99,9 +100,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("what", choices=["accuracy", "time"])
     parser.add_argument("files", type=Path, nargs="+")
-    parser.add_argument("--clients", type=int, nargs="+", default=[4, 16])
+    parser.add_argument("--clients", type=int, nargs="+", default=[4, 8, 16])
     parser.add_argument("--epsilon", type=float, default=3)
     given = parser.parse_args()
+    logging.getLogger("flip").setLevel(logging.ERROR)
     if given.what == "accuracy":
         accuracy(given.files[0], given.files[1], given.clients, given.epsilon)
     else:

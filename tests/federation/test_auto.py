@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import BertConfig
 from typer.testing import CliRunner
 
 import flip
@@ -15,6 +16,7 @@ from flip.cli.main import app
 from flip.data.task import Split, Task
 from flip.federation import auto
 from flip.federation.resolve import resolve
+from flip.models.description import Description
 from flip.objectives import Classes
 from flip.runs.folder import RunFolder
 from tests.tables import demo_rows, write_csv
@@ -67,6 +69,23 @@ def test_what_is_set_stays_and_the_rest_suits_it(checkpoint, settings, size, cla
     run = resolve(config, task_of(classes), [size] * 4)
     assert run.config.model_dump(include={*settings, *expected}) == settings | expected
     assert resolve(run.config, run.task, [size] * 4).config == run.config
+
+
+@pytest.mark.parametrize(
+    ("settings", "device", "expected"),
+    [
+        ({}, CPU, {"rounds": 20, "batch_size": 512, "learning_rate": 0.0058}),
+        ({"batch_size": 64}, CPU, {"rounds": 160, "learning_rate": 0.0026}),
+        ({"algorithm": "fedsgd", "rounds": 2}, CPU, {"learning_rate": 0.0058}),
+        ({}, GPU, {"algorithm": "fedavg", "local_epochs": 1, "learning_rate": None}),
+    ],
+)
+def test_lora_on_a_cpu_takes_a_few_large_steps_at_a_higher_rate(settings, device, expected, tmp_path):
+    BertConfig().save_pretrained(tmp_path)
+    config = flip.RunConfig(task="sst2", epsilon=6, **settings)
+    situation = auto.Situation(task_of(), [17_000] * 4, device)
+    chosen, _ = auto.choose_training(config, situation, Description.of(tmp_path, "base"))
+    assert chosen.model_dump(include={"train", *expected}) == {"train": "lora"} | expected
 
 
 def test_the_printed_flags_give_the_same_plan(own, tmp_path):
