@@ -56,7 +56,8 @@ def _scores(report: Report, record: RoundRecord) -> Table:
 
 
 def _by_class(record: RoundRecord) -> list[Block]:
-    quality, recall = record.quality, record.class_accuracy
+    quality = record.quality
+    recall = quality.recall if quality else record.class_accuracy
     names = quality.worst_first() if quality else sorted(recall, key=recall.__getitem__)
     rows: list[tuple[object, ...]] = [
         (name, f"{recall[name]:.0%}", f"{quality.precision[name]:.0%}" if quality else "not recorded") for name in names

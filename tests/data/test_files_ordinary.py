@@ -228,7 +228,7 @@ def test_persons_are_one_however_they_are_spelt(read):
     assert (rows_of(reading), reading.persons, reading.person_names) == (
         ROWS,
         [0, 0, 0, 2, 2, 1] * 2,
-        ("7", "8", "ab c"),
+        ("7", "8", "abc"),
     )
     with pytest.raises(InputError, match=r"line 14: the person in column 2 \('who'\) is missing"):
         read(content + "SECRET, ,late\n", person_column="who")

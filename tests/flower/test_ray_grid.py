@@ -16,11 +16,11 @@ from flip.federation import simulation
 from tests.models import flatten
 from tests.processes import LOOPBACK_ONLY, require
 
+pytestmark = pytest.mark.slow
+
 # Every Python process of Ray's imports it, and notes each host that it turns to.
 NOTE_HOSTS = """
 import sys
-
-pytestmark = pytest.mark.slow
 
 def note(event, arguments):
     if event in ("socket.getaddrinfo", "socket.connect"):

@@ -124,7 +124,9 @@ class Page(HTMLParser):
 
 def test_names_and_labels_stay_text_and_cannot_steer_a_terminal(runs):
     facts, hostile = runs("own")[1], f"{MARKUP}\x1b[2J\x9b\u202e"
-    rounds = (*facts.rounds[:-1], facts.rounds[-1].model_copy(update={"class_accuracy": {hostile: 0.5}}))
+    by_class = {"recall": {hostile: 0.5}, "precision": {hostile: 0.5}, "unclear": (hostile,)}
+    quality = facts.rounds[-1].quality.model_copy(update=by_class)
+    rounds = (*facts.rounds[:-1], facts.rounds[-1].model_copy(update={"quality": quality}))
     earlier = EarlierRun(name=hostile, task=hostile, epsilon=None)
     texts = {"name": hostile, "task": hostile, "warnings": (hostile,), "rounds": rounds, "inherited": (earlier,)}
     rendered = {each: report_text.render(facts.model_copy(update=texts), each) for each in ("md", "html", "json")}

@@ -11,6 +11,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
+from playwright.sync_api import TimeoutError as BrowserTimeout
 from playwright.sync_api import expect, sync_playwright
 
 import flip
@@ -67,8 +68,18 @@ def button(page, name):
 
 
 def choose(page, label, option):
-    box(page, label).click()
-    page.get_by_role("option", name=option, exact=True).click()
+    """A list that opens while the page is still being drawn can close again, so it gets a few tries."""
+    for tries_left in reversed(range(5)):
+        expect(box(page, label)).to_be_visible()
+        expect(page.get_by_test_id("stApp")).to_have_attribute("data-test-script-state", "notRunning")
+        box(page, label).click()
+        try:
+            page.get_by_role("option", name=option, exact=True).click(timeout=10_000)
+            return
+        except BrowserTimeout:
+            if not tries_left:
+                raise
+            page.keyboard.press("Escape")
 
 
 def go_to(page, name):
