@@ -30,7 +30,8 @@ def texts_of(file: Path, count: int, longest: int = 10_000) -> list[str]:
 
 def write(file: Path, texts: list[str]) -> Path:
     """Equal texts are one person's."""
-    file.write_text("\n".join(json.dumps({"text": text, "person": texts.index(text)}) for text in texts))
+    rows = ({"text": text, "person": f"{file.stem}-{texts.index(text)}"} for text in texts)
+    file.write_text("\n".join(map(json.dumps, rows)))
     return file
 
 
