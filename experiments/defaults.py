@@ -83,7 +83,10 @@ EXPERIMENTS: dict[str, Callable[[Path, Path], Rows]] = {
     "banking77": banking77,
     "persons": persons,
     "reviews": reviews,
-    "sst2-small": glue("SST-2, 2-layer BERT", "sst2", model=SMALL_BERT, rounds=5, batch_size=550, head="prompt"),
+    "sst2-small": glue("SST-2, 2-layer BERT", "sst2", model=SMALL_BERT, rounds=5, batch_size=550),
+    "sst2-small-prompt": glue(
+        "SST-2, 2-layer prompt", "sst2", model=SMALL_BERT, rounds=5, batch_size=550, head="prompt"
+    ),
     "sst2-roberta-6000": glue(
         "SST-2, roberta-base, 6,000 rows", "sst2", model=ROBERTA, max_examples=6000, head="prompt"
     ),
