@@ -34,4 +34,9 @@ def default_learning_rate(name: OptimizerName, train: TrainMode = "full", *, wid
     """Noise inflates Adam's second moment and clipping shrinks SGD's gradient, so private runs take larger rates."""
     rate, power = _RATES[train]
     with_privacy, without = (rate, rate / 6) if name == "adam" else (1.0, 0.02)
-    return float(f"{(with_privacy if private else without) * (128 / max(width, 128)) ** power:.1e}")
+    return two_digits((with_privacy if private else without) * (128 / max(width, 128)) ** power)
+
+
+def two_digits(value: float) -> float:
+    """Chosen settings are printed as flags, so they are kept short."""
+    return float(f"{value:.1e}")

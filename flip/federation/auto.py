@@ -10,6 +10,7 @@ from flip.data.prompts import PROMPTS
 from flip.data.public_task import describes_sites_data
 from flip.data.task import Task
 from flip.engine.families import check_language_model
+from flip.engine.settings import two_digits
 from flip.errors import InputError
 from flip.models.description import Description, rows_by_name
 
@@ -159,7 +160,7 @@ def _with_algorithm(config: RunConfig, situation: Situation, *, is_rationed: boo
     elif not has_batch:
         usual = max(1, rationed_batch // config.clients_a_round) if is_rationed else DEFAULT_BATCH_SIZE
         if config.secure_aggregation:  # all add the same noise, which at one rate is what each of them needs
-            config = config.replace(sample_rate=min(1, float(f"{usual * config.clients / situation.examples:.2g}")))
+            config = config.replace(sample_rate=min(1, two_digits(usual * config.clients / situation.examples)))
         else:
             config = config.replace(batch_size=min(usual, smallest))
     rate = config.sample_rate or (config.batch_size or 0) / max(situation.sizes)
@@ -183,4 +184,4 @@ def _rate_for_few_steps(config: RunConfig, width: int) -> float:
     """Noise moves the weights by the rate times the root of the steps, so fewer steps bear a higher rate."""
     steps = min(max(config.rounds, _FEWEST_STEPS_OF_FEDSGD), _STEPS_OF_THE_USUAL_RATE)
     usual = config.optimizer_settings(width=width).learning_rate
-    return float(f"{usual * math.sqrt(_STEPS_OF_THE_USUAL_RATE / steps):.1e}")
+    return two_digits(usual * math.sqrt(_STEPS_OF_THE_USUAL_RATE / steps))

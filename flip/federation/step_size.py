@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from flip.config import RunConfig
+from flip.engine.settings import two_digits
 from flip.mechanism import Plan, PrivacyPlan
 from flip.objectives import Objective
 from flip.protocol.training_request import Terms
@@ -37,7 +38,7 @@ def with_head_recipe(config: RunConfig, sizes: list[int], objective: Objective) 
 
 
 def step_size_for(config: RunConfig, plans: Sequence[Plan], objective: Objective) -> float:
-    return _two_digits(min(_highest(objective), _rate_for_noise(config, plans, objective)))
+    return two_digits(min(_highest(objective), _rate_for_noise(config, plans, objective)))
 
 
 def _highest(objective: Objective) -> float:
@@ -73,11 +74,7 @@ def _rate_for_noise(config: RunConfig, plans: Sequence[Plan], objective: Objecti
 def _as_logistic_regression(config: RunConfig, examples: int, objective: Objective) -> RunConfig:
     """With no noise to keep the weights small, a Gaussian prior of variance 2 a class does."""
     outputs = len(objective.output_names)
-    rate = _two_digits(objective.head_steps.baseline_rate * math.sqrt(outputs))
+    rate = two_digits(objective.head_steps.baseline_rate * math.sqrt(outputs))
     config = config.with_defaults(momentum=BASELINE_MOMENTUM, learning_rate=rate)
     decay = 1 / (2 * outputs * examples * (1 - (config.momentum or 0)))
-    return config.with_defaults(weight_decay=_two_digits(min(decay, 0.1 / (config.learning_rate or 1))))
-
-
-def _two_digits(value: float) -> float:
-    return float(f"{value:.1e}")
+    return config.with_defaults(weight_decay=two_digits(min(decay, 0.1 / (config.learning_rate or 1))))
