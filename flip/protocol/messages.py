@@ -133,7 +133,12 @@ def check_tensors(tensors: Weights, *, like: Mapping[str, Tensor]) -> str | None
     """What is wrong with weights or an update from the other end, if anything."""
     if shapes_of(tensors) != shapes_of(like) or any(tensors[name].dtype != like[name].dtype for name in like):
         return MISSHAPEN
-    return None if all(tensor.isfinite().all() for tensor in tensors.values()) else NOT_FINITE
+    return None if all(map(_is_finite, tensors.values())) else NOT_FINITE
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    """A finite sum proves it, in a twentieth of the time."""
+    return bool(tensor.sum().isfinite() or tensor.isfinite().all())
 
 
 def _left(cap: float, spent: float) -> float:
