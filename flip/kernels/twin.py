@@ -14,6 +14,8 @@ from flip.kernels.noise import TILE_SIZE, standard_normals
 
 # The most values of examples' gradients that are written out at a time, in float64.
 _FORMED_AT_ONCE = 1 << 25
+# MKL takes up to ten times as long over a tall product of so few columns, such as LoRA's, as over its transpose.
+_NARROW = 16
 LEAST_SQUARE = 2.0**-80  # see FLIP_LEAST_SQUARE in csrc/flip.h
 
 
@@ -131,7 +133,11 @@ class TorchKernels:
         return results
 
     def add_product(self, total: Tensor, left: Tensor, right: Tensor) -> None:
-        total.addmm_(widened(left).T, widened(right))
+        left, right = widened(left), widened(right)
+        if total.is_cpu and total.shape[1] <= _NARROW < total.shape[0]:
+            total += (right.T @ left).T
+        else:
+            total.addmm_(left.T, right)
 
     def add_embedding_grads(
         self, table: Tensor, ids: Tensor, output_grads: Tensor, factors: Tensor, owners: Tensor, padding_id: int
