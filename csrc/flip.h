@@ -83,9 +83,12 @@ int flip_layer_norm_grads(const FlipMatrix* inputs, float* const* means, float* 
 
 const char* flip_status_text(int status);
 
-// The next two are in the CPU library only. There is a query for each token, or one for each example.
+// The next three are in the CPU library only.
 
-// Scaled dot-product attention within each example.
+// The gradient of exact GELU's inputs.
+int flip_gelu_backward(const float* inputs, const float* output_grads, int64_t count, float* input_grads, void* stream);
+
+// Scaled dot-product attention within each example. There is a query for each token, or one for each example.
 int flip_attend(FlipMatrix queries, FlipMatrix keys, FlipMatrix values, const int64_t* offsets, int64_t examples,
                 int64_t heads, FlipMatrix outputs, void* stream);
 

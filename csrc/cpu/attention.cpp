@@ -3,7 +3,6 @@
 #include <cmath>
 #include <vector>
 
-#include "../noise.h"
 #include "simd.h"
 
 namespace flip {
@@ -15,6 +14,7 @@ struct View {
   int64_t down, across = 1;
 
   float& at(int64_t i, int64_t j) const { return data[i * down + j * across]; }
+  View from(int64_t row) const { return {data + row * down, down, across}; }
   View transposed() const { return {data, across, down}; }
 };
 
@@ -46,22 +46,28 @@ inline void multiply_rows(View left, View right, int64_t depth, int64_t columns,
 
 // result = left right. Only `left` may be transposed.
 void multiply(View left, View right, int64_t rows, int64_t depth, int64_t columns, View result) {
-  const auto from = [](View view, int64_t row) { return View{&view.at(row, 0), view.down, view.across}; };
   int64_t i = 0;
-  for (; i + 4 <= rows; i += 4) multiply_rows<4>(from(left, i), right, depth, columns, from(result, i));
-  for (; i < rows; ++i) multiply_rows<1>(from(left, i), right, depth, columns, from(result, i));
+  for (; i + 4 <= rows; i += 4) multiply_rows<4>(left.from(i), right, depth, columns, result.from(i));
+  for (; i < rows; ++i) multiply_rows<1>(left.from(i), right, depth, columns, result.from(i));
 }
 
-// Of a number up to 0, to a unit of rounding. It has no branches, so loops over it vectorise, and NaN stays NaN.
-inline float exponential(float x) {
-  constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the lowest bits
-  const uint32_t is_normal = 0u - uint32_t(!(x < -60));  // the others give 0, where a subnormal would be slow
-  x = same_bits<float>(same_bits<uint32_t>(x) & is_normal);
-  const float shifted = x * 1.44269504f + kRounder, halvings = shifted - kRounder;
-  const float r = x - halvings * 0.693359375f + halvings * 2.12194440e-4f;
-  const float tail = 1.f / 24 + r * (1.f / 120 + r * (1.f / 720 + r * (1.f / 5040)));
-  const float series = 1 + r * (1 + r * (1.f / 2 + r * (1.f / 6 + r * tail)));
-  return series * same_bits<float>((same_bits<uint32_t>(shifted) + 127) << 23 & is_normal);
+// The dot products of kRows rows with four others. Only the first `count` of those exist, and the last stands in.
+template <int kRows>
+inline void dot_tile(View left, View right, int64_t count, int64_t depth, View result) {
+  const float* others[4];
+  for (int j = 0; j < 4; ++j) others[j] = &right.at(std::min<int64_t>(j, count - 1), 0);
+  Floats sums[kRows][4] = {};
+  int64_t k = 0;
+  for (; k + kLanes <= depth; k += kLanes) {
+    for (int i = 0; i < kRows; ++i)
+      for (int j = 0; j < 4; ++j) sums[i][j] += load(left.data + i * left.down + k) * load(others[j] + k);
+  }
+  for (int i = 0; i < kRows; ++i) {
+    Four products = sum_lanes_of_each(sums[i]);
+    for (int64_t rest = k; rest < depth; ++rest)
+      products += left.at(i, rest) * Four{others[0][rest], others[1][rest], others[2][rest], others[3][rest]};
+    memcpy(result.data + i * result.down, &products, sizeof products);
+  }
 }
 
 // One head of one example, and a thread's room to work on it.
@@ -76,11 +82,10 @@ class Head {
     first_key_ = offsets_[example], length_ = offsets_[example + 1] - first_key_, column_ = head * width_;
     first_query_ = has_one_query ? example : first_key_, asking_ = has_one_query ? 1 : length_;
     padded_ = (length_ + kLanes - 1) / kLanes * kLanes;
-    weights_ = pair_up(by_query(queries_), by_key(keys_), weight_room_);
+    weights_ = pair_up(by_query(queries_), by_key(keys_), -INFINITY, weight_room_);
     for (int64_t i = 0; i < asking_; ++i) {
       float *row = &weights_.at(i, 0), total = 0;
       const float peak = *std::max_element(row, row + length_);
-      std::fill(row + length_, row + padded_, -INFINITY);
 #pragma omp simd reduction(+ : total)
       for (int64_t j = 0; j < padded_; ++j) total += row[j] = exponential((row[j] - peak) * scale_);
 #pragma omp simd
@@ -95,7 +100,7 @@ class Head {
   void backward(FlipMatrix values, FlipMatrix output_grads, FlipMatrix query_grads, FlipMatrix key_grads,
                 FlipMatrix value_grads) {
     multiply(weights_.transposed(), by_query(output_grads), length_, asking_, width_, by_key(value_grads));
-    const View score_grads = pair_up(by_query(output_grads), by_key(values), grad_room_);
+    const View score_grads = pair_up(by_query(output_grads), by_key(values), 0, grad_room_);
     for (int64_t i = 0; i < asking_; ++i) {
       float *grads = &score_grads.at(i, 0), *weights = &weights_.at(i, 0), mean = 0;
 #pragma omp simd reduction(+ : mean)
@@ -111,14 +116,17 @@ class Head {
   View by_query(FlipMatrix matrix) const { return {row_of(matrix, first_query_) + column_, matrix.stride}; }
   View by_key(FlipMatrix matrix) const { return {row_of(matrix, first_key_) + column_, matrix.stride}; }
 
-  // The dot product of each query's row with each key's, and zeros up to a whole vector.
-  View pair_up(View of_queries, View of_keys, std::vector<float>& room) {
+  // The dot product of each query's row with each key's, and `padding` up to a whole vector.
+  View pair_up(View of_queries, View of_keys, float padding, std::vector<float>& room) {
     room.resize(asking_ * padded_);
-    turned_room_.assign(width_ * padded_, 0.f);
-    const View turned = {turned_room_.data(), padded_}, products = {room.data(), padded_};
-    for (int64_t j = 0; j < length_; ++j)
-      for (int64_t k = 0; k < width_; ++k) turned.at(k, j) = of_keys.at(j, k);
-    multiply(of_queries, turned, asking_, width_, padded_, products);
+    const View products = {room.data(), padded_};
+    for (int64_t j = 0; j < length_; j += 4) {
+      const View keys = of_keys.from(j), columns = {products.data + j, padded_};
+      int64_t i = 0;
+      for (; i + 2 <= asking_; i += 2) dot_tile<2>(of_queries.from(i), keys, length_ - j, width_, columns.from(i));
+      if (i < asking_) dot_tile<1>(of_queries.from(i), keys, length_ - j, width_, columns.from(i));
+    }
+    for (int64_t i = 0; i < asking_; ++i) std::fill_n(&products.at(i, 0) + length_, padded_ - length_, padding);
     return products;
   }
 
@@ -128,7 +136,7 @@ class Head {
   const float scale_;
   int64_t first_query_, asking_, first_key_, length_, padded_, column_;
   View weights_;
-  std::vector<float> weight_room_, grad_room_, turned_room_;
+  std::vector<float> weight_room_, grad_room_;
 };
 
 template <typename Work>

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "../flip.h"
+#include "../noise.h"
 
 namespace flip {
 
@@ -17,6 +18,7 @@ constexpr int kLanes = 4;
 #endif
 
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
+typedef float Four __attribute__((vector_size(16)));
 typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
 
 inline Floats load(const float* from) {
@@ -25,12 +27,36 @@ inline Floats load(const float* from) {
   return values;
 }
 
-inline float sum_lanes(Floats values) {
-  typedef float Four __attribute__((vector_size(16)));
+inline Four fold(Floats values) {
   Four parts[kLanes / 4];
   memcpy(parts, &values, sizeof values);
   for (int i = 1; i < kLanes / 4; ++i) parts[0] += parts[i];
-  return (parts[0][0] + parts[0][2]) + (parts[0][1] + parts[0][3]);
+  return parts[0];
+}
+
+inline float sum_lanes(Floats values) {
+  const Four parts = fold(values);
+  return (parts[0] + parts[2]) + (parts[1] + parts[3]);
+}
+
+// The same for four vectors, which share their shuffles.
+inline Four sum_lanes_of_each(const Floats (&values)[4]) {
+  const Four a = fold(values[0]), b = fold(values[1]), c = fold(values[2]), d = fold(values[3]);
+  const Four ab = Four{a[0], b[0], a[1], b[1]} + Four{a[2], b[2], a[3], b[3]};
+  const Four cd = Four{c[0], d[0], c[1], d[1]} + Four{c[2], d[2], c[3], d[3]};
+  return Four{ab[0], ab[1], cd[0], cd[1]} + Four{ab[2], ab[3], cd[2], cd[3]};
+}
+
+// Of a number up to 0, to a unit of rounding. It has no branches, so loops over it vectorise, and NaN stays NaN.
+inline float exponential(float x) {
+  constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the lowest bits
+  const uint32_t is_normal = 0u - uint32_t(!(x < -60));  // the others give 0, where a subnormal would be slow
+  x = same_bits<float>(same_bits<uint32_t>(x) & is_normal);
+  const float shifted = x * 1.44269504f + kRounder, halvings = shifted - kRounder;
+  const float r = x - halvings * 0.693359375f + halvings * 2.12194440e-4f;
+  const float tail = 1.f / 24 + r * (1.f / 120 + r * (1.f / 720 + r * (1.f / 5040)));
+  const float series = 1 + r * (1 + r * (1.f / 2 + r * (1.f / 6 + r * tail)));
+  return series * same_bits<float>((same_bits<uint32_t>(shifted) + 127) << 23 & is_normal);
 }
 
 inline bool fits(FlipMatrix matrix, int64_t rows) { return matrix.type == FLIP_FLOAT32 && matrix.rows == rows; }

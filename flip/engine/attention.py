@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from flip.engine.cpu_library import cpu_library
 from flip.engine.packing import Buckets, Rows
-from flip.kernels import load_kernels
 from flip.kernels.native import NativeKernels
 
 # On longer examples torch's attention is faster than the CPU library's.
@@ -22,7 +22,7 @@ def attend(projected: Tensor, rows: Rows, heads: int, masks: list[Tensor | None]
     `masks` take the place of the buckets' own. One that is not boolean is added to the scores, and may be trained.
     """
     is_plain = all(mask is None for mask in masks or ()) and rows.lengths[-1] <= LONGEST_FOR_NATIVE
-    if is_plain and (kernels := _cpu_library(projected, rows)):
+    if is_plain and (kernels := cpu_library(projected, rows)):
         return _attend_natively(kernels, rows, heads, projected)
     buckets = rows.buckets
     parts = _ByHead.apply(projected, buckets, heads, 3)
@@ -41,7 +41,7 @@ def attend_causally(queries: Tensor, keys: Tensor, values: Tensor, rows: Rows, s
 
 def attend_once(queries: Tensor, projected: Tensor, rows: Rows, heads: int) -> Tensor:
     """The attention output for one query an example, from rows that hold a key and a value side by side."""
-    if kernels := _cpu_library(projected, rows):
+    if kernels := cpu_library(projected, rows):
         return _attend_natively(kernels, rows, heads, queries, projected)
     buckets = rows.buckets
     own_queries = queries.unflatten(1, (1, heads, -1)).transpose(1, 2).split(buckets.counts)
@@ -112,13 +112,6 @@ class _InFixedOrder(torch.autograd.Function):
         finally:
             torch.set_deterministic_debug_mode(previous)
         return None, *(next(grads) if leaf.requires_grad else None for leaf in leaves)
-
-
-def _cpu_library(projected: Tensor, rows: Rows) -> NativeKernels | None:
-    if rows.on_gpu or projected.dtype != torch.float32:
-        return None
-    kernels = load_kernels(rows.device, torch.float32)
-    return kernels if isinstance(kernels, NativeKernels) else None
 
 
 def _attend_natively(kernels: NativeKernels, rows: Rows, heads: int, *matrices: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from flip.engine.architectures import Block, ModernBlock
 from flip.engine.attention import attend, attend_once
+from flip.engine.cpu_library import activate
 from flip.engine.frozen_block import run_frozen_block
 from flip.engine.packing import Rows
 from flip.engine.parameters import FlatParameters
@@ -59,7 +60,7 @@ class PackedBlock:
 
     def _after_attention(self, hidden: Tensor, attended: Tensor, rows: Rows, tape: Tape) -> Tensor:
         hidden = tape.layer_norm(self._attention_norm, hidden + self._attention_output(attended, rows, tape), rows)
-        expanded = self._activation(self._expand(hidden, rows, tape))
+        expanded = activate(self._activation, self._expand(hidden, rows, tape), rows)
         return tape.layer_norm(self._output_norm, hidden + self._contract(expanded, rows, tape), rows)
 
 
@@ -82,7 +83,7 @@ class PackedModernBlock:
         projected = self._rotated(self._query_key_value(normed, rows, tape), rows)
         hidden = hidden + self._attention_output(attend(projected, rows, self._heads, self._masks(rows)), rows, tape)
         values, gates = self._expand(tape.layer_norm(self._feed_forward_norm, hidden, rows), rows, tape).chunk(2, 1)
-        hidden = hidden + self._contract(self._block.activation(values) * gates, rows, tape)
+        hidden = hidden + self._contract(activate(self._block.activation, values, rows) * gates, rows, tape)
         return tape.layer_norm(self._final_norm, hidden, rows) if self._final_norm else hidden
 
     def one_token(self, hidden: Tensor, read: Tensor, run: Pass) -> Tensor:

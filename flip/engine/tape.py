@@ -142,10 +142,14 @@ class FrugalTape(Tape):
 
     def watch(self, outputs: Tensor, rows: Rows, report: Callable[..., None], *kept: Tensor) -> Tensor:
         node: Any = _whole(kept[0]).grad_fn if len(kept) == 1 else None
-        if node is None or node.name() != "GeluBackward0":
-            return super().watch(outputs, rows, report, *kept)
-        gelu = partial(functional.gelu, approximate=node._saved_approximate)
-        source = node._saved_self.view_as(kept[0])
+        match node and node.name():
+            case "GeluBackward0":
+                source, approximate = node._saved_self, node._saved_approximate
+            case "_NativeGeluBackward":
+                source, approximate = node.saved_tensors[0], "none"
+            case _:
+                return super().watch(outputs, rows, report, *kept)
+        gelu, source = partial(functional.gelu, approximate=approximate), source.view_as(kept[0])
         return super().watch(outputs, rows, lambda output_grads, source: report(output_grads, gelu(source)), source)
 
 

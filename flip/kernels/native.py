@@ -104,6 +104,13 @@ class NativeKernels(TorchKernels):
         self._call("layer_norm_grads", *lists, len(layers), *self._packing(offsets), grads.flatten(1))
         return grads
 
+    def gelu_backward(self, inputs: Tensor, output_grads: Tensor) -> Tensor:
+        """Only on a CPU."""
+        count, input_grads = inputs.numel(), inputs.new_empty(inputs.shape)
+        vectors = [self._vector(each.flatten().contiguous(), count) for each in (inputs, output_grads)]
+        self._call("gelu_backward", *vectors, count, input_grads.flatten())
+        return input_grads
+
     def attend(self, parts: Sequence[Tensor], offsets: Tensor, heads: int) -> Tensor:
         """Only on a CPU. `parts` are the queries, for each token or for each example, the keys and the values."""
         outputs = parts[0].new_empty(parts[0].shape)

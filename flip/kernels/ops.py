@@ -29,6 +29,7 @@ SCHEMAS = {
     "embedding_norms": f"Tensor ids, Tensor output_grads, Tensor offsets, int examples, int padding_id, {_NORMS}",
     "layer_norm_grads": "Tensor[] inputs, Tensor?[] means, Tensor?[] inverse_deviations, Tensor[] output_grads, "
     "int[] biases, int count, Tensor offsets, int examples, Tensor(a!) grads",
+    "gelu_backward": "Tensor inputs, Tensor output_grads, int count, Tensor(a!) input_grads",
     "attend": f"{_ATTENTION}, Tensor(a!) outputs",
     "attend_backward": f"{_ATTENTION}, Tensor output_grads, Tensor(a!) query_grads, Tensor(b!) key_grads, "
     "Tensor(c!) value_grads",

@@ -109,7 +109,7 @@ def test_whole_steps_agree_with_the_cpu_engine(clipping, cuda_kernels, monkeypat
             trainer.step()
         moves.append(flatten(learner.parameters.snapshot()) - flatten(dict(model.named_parameters())).detach())
     assert relative_error(*moves) < 1e-4
-    unused = {"add_draws", "attend", "attend_backward"}
+    unused = {"add_draws", "attend", "attend_backward", "gelu_backward"}
     assert {name for name in ops.counts if name.startswith("flip::")} == {
         f"flip::{name}" for name in SCHEMAS if name not in unused
     }
