@@ -21,6 +21,10 @@ enum { FLIP_LONGEST_LIST = 32 };
 // gives an ordinary gradient, which must not pass for zero.
 #define FLIP_LEAST_SQUARE 0x1p-80f
 
+// In ordinary text the norms of an example's rows add up to less than this many times the norm of their sum. Beyond it,
+// cancelling would magnify the sum's rounding, so the worst rounding is allowed for there, and not only the usual one.
+#define FLIP_ORDINARY_CANCELLATION 16
+
 // Rows start `stride` values apart. The matrices of one call have one type, and the CPU takes only FLIP_FLOAT32.
 typedef struct {
   void* data;
@@ -104,7 +108,7 @@ int flip_attend_backward(FlipMatrix queries, FlipMatrix keys, FlipMatrix values,
 int flip_add_linear_norms(double* totals, const FlipMatrix* inputs, const FlipMatrix* output_grads,
                           const int64_t* biases, const int64_t* shorts, const double* gram_roundings, int64_t count,
                           const int64_t* offsets, int64_t examples, const double* squared_norms, const double* ceilings,
-                          double cancellation_limit, double sum_rounding,
+                          double cancellation_limit, double sum_rounding, double worst_sum_rounding,
                           double* partials,  // examples x the sum of `parts` x 2
                           const int64_t* parts, void* stream);
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from flip.engine.packing import Rows
 from flip.engine.parameters import Slot
 from flip.kernels.interface import Kernels, LayerNormRows, LinearRows, Margins, Weighing
-from flip.kernels.twin import widened
+from flip.kernels.twin import sum_error, widened
 
 # A norm that is too low would break the sensitivity bound. Where rows cancel, the Gram form's squared norm was
 # measured up to 2.2 rounding units of its ceiling too low, so this many are added.
@@ -25,6 +25,8 @@ GRAM_ROUNDING = 4
 TENSOR_CORE_ROUNDING = 64
 # Rows are scaled before they are summed, so the sum's error follows their size, however much they cancel.
 SUM_ROUNDING = 4
+# Equal rows all round the same way, by up to half a unit each. This allows for 1,024 of them; see `sum_error`.
+WORST_SUM_ROUNDING = 512
 # A scaled row is rounded to bfloat16, by up to 2^-8 of each value. The rest is for the tensor cores' sum.
 BFLOAT16_SUM_MARGIN = 2**-8 + 2**-12
 # Below this share of the ceiling too little of the Gram form's result is left, and the gradient is formed instead.
@@ -130,7 +132,7 @@ class FactoredGradients:
             widths = inputs.shape[1], grads.shape[1]
             rounding = gram_rounding(sum(widths), dtype, rows.on_gpu)
             layers.append(LinearRows(inputs, grads, layer.bias is not None, count_short(*widths, rows), rounding))
-        offsets, margins = rows.offsets[: self.count + 1], Margins(CANCELLATION_LIMIT, sum_margin(dtype))
+        offsets, margins = rows.offsets[: self.count + 1], linear_margins(dtype)
         gram = self.kernels.gram_norms(layers, offsets)
         self.kernels.add_linear_norms(totals[: self.count], layers, offsets, gram, margins)
 
@@ -157,7 +159,8 @@ class EmbeddingGradients:
         norms, ceilings = self.kernels.embedding_norms(
             self.ids, self.output_grads, self.rows.offsets, self.layer.padding_id
         )
-        bounds = norms.sqrt().add_(ceilings.sqrt(), alpha=SUM_ROUNDING * rounding_unit(self.output_grads.dtype))
+        bounds = norms.sqrt()
+        bounds += sum_error(bounds, ceilings.sqrt(), embedding_margins(self.output_grads.dtype))
         totals.addcmul_(bounds, bounds)
 
     def accumulate(self, factors: Tensor) -> None:
@@ -172,9 +175,13 @@ def rounding_unit(dtype: torch.dtype) -> float:
     return torch.finfo(torch.promote_types(dtype, torch.float32)).eps
 
 
-def sum_margin(dtype: torch.dtype) -> float:
-    """How far a linear layer's scaled sum can be off, as a share of the sum of its rows' norms |a||g|."""
-    return BFLOAT16_SUM_MARGIN if dtype == torch.bfloat16 else SUM_ROUNDING * rounding_unit(dtype)
+def embedding_margins(dtype: torch.dtype) -> Margins:
+    return Margins(CANCELLATION_LIMIT, SUM_ROUNDING * rounding_unit(dtype), WORST_SUM_ROUNDING * rounding_unit(dtype))
+
+
+def linear_margins(dtype: torch.dtype) -> Margins:
+    margins = embedding_margins(dtype)
+    return margins._replace(sum_rounding=BFLOAT16_SUM_MARGIN) if dtype == torch.bfloat16 else margins
 
 
 @cache

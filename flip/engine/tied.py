@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from flip.engine.rules import SUM_ROUNDING, EmbeddingGradients, ExampleGradients, rounding_unit, sum_margin
+from flip.engine.rules import EmbeddingGradients, ExampleGradients, embedding_margins, linear_margins
+from flip.kernels.twin import LEAST_SQUARE, sum_error
 
 
 @dataclass(frozen=True)
@@ -34,9 +35,12 @@ class TiedGradients:
             gradients.add_squared_norms(of_output)
         self.embedding.add_squared_norms(of_embedding)
         # Each bound covers its own use's rounding, but not that rounding's product with the other use.
-        output_error, embedding_error = self._rounding_errors()
-        margin = output_error * of_embedding.sqrt() + embedding_error * of_output.sqrt()
-        totals += of_output + of_embedding + 2 * (self._inner_products() + margin)
+        dtype, norms = self.output.inputs.dtype, (of_output.sqrt(), of_embedding.sqrt())
+        errors = map(sum_error, norms, self._row_norms(), (linear_margins(dtype), embedding_margins(dtype)))
+        margin = sum(error * other for error, other in zip(errors, reversed(norms), strict=True))
+        # Uses that cancel would magnify what rounding is left, so they get credit for only half of their squares.
+        apart = of_output + of_embedding
+        totals += torch.maximum(apart + 2 * (self._inner_products() + margin), apart / 2)
 
     def accumulate(self, factors: Tensor) -> None:
         for gradients in (*self.output.gradients, self.embedding):
@@ -55,12 +59,11 @@ class TiedGradients:
             products.append((inputs.double() @ grads.double().mT).mul_(picked).sum((1, 2)))
         return torch.cat(products)
 
-    def _rounding_errors(self) -> tuple[Tensor, Tensor]:
-        dtype, rows = self.output.inputs.dtype, self.embedding.rows
+    def _row_norms(self) -> Tensor:
+        """For each use, and each example, the sum of its rows' norms."""
+        dtype, rows = torch.promote_types(self.output.inputs.dtype, torch.float32), self.embedding.rows
         inputs, grads, embedding_grads = (
-            torch.linalg.vector_norm(matrix, dim=1, dtype=torch.promote_types(dtype, torch.float32)).double()
+            torch.linalg.vector_norm(matrix, dim=1, dtype=dtype).double().clamp(min=LEAST_SQUARE**0.5)
             for matrix in (self.output.inputs, self.output.output_grads, self.embedding.output_grads)
         )
-        by_row = [sum_margin(dtype) * inputs * grads, SUM_ROUNDING * rounding_unit(dtype) * embedding_grads]
-        output_error, embedding_error = inputs.new_zeros(2, len(rows)).index_add_(1, rows.owners, torch.stack(by_row))
-        return output_error, embedding_error
+        return inputs.new_zeros(2, len(rows)).index_add_(1, rows.owners, torch.stack([inputs * grads, embedding_grads]))

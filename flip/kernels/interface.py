@@ -56,6 +56,7 @@ class Margins(NamedTuple):
 
     cancellation_limit: float  # below this share of its ceiling, a Gram result is not used
     sum_rounding: float  # this share of the ceiling's root is added to every norm
+    worst_sum_rounding: float = 0.0  # or, if it is more, this share of what that root has beyond an ordinary one
 
 
 class LinearRows(NamedTuple):

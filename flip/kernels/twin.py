@@ -17,6 +17,7 @@ _FORMED_AT_ONCE = 1 << 25
 # MKL takes up to ten times as long over a tall product of so few columns, such as LoRA's, as over its transpose.
 _NARROW = 16
 LEAST_SQUARE = 2.0**-80  # see FLIP_LEAST_SQUARE in csrc/flip.h
+ORDINARY_CANCELLATION = 16  # see FLIP_ORDINARY_CANCELLATION
 
 
 class TorchKernels:
@@ -98,7 +99,7 @@ class TorchKernels:
     ) -> None:
         norms, ceilings = gram
         roundings = norms.new_tensor([[layer.gram_rounding] for layer in layers])
-        bounds = norms.addcmul(ceilings, roundings).sqrt_().add_(ceilings.sqrt(), alpha=margins.sum_rounding)
+        bounds, row_norms = norms.addcmul(ceilings, roundings).sqrt_(), ceilings.sqrt()
         cancelled, starts = (norms < margins.cancellation_limit * ceilings).cpu().numpy(), offsets.cpu().numpy()
         for number, (layer, unsettled) in enumerate(zip(layers, cancelled, strict=True)):
             unsettled[layer.short :] = True
@@ -106,9 +107,9 @@ class TorchKernels:
             for group in _groups(starts, np.flatnonzero(unsettled), offsets.device, most):
                 inputs, grads = (each.double() for each in group.rows_of(layer))
                 inputs = functional.pad(inputs, (0, 1), value=1) if layer.bias else inputs
-                row_norms = (_row_lengths(inputs) * _row_lengths(grads)).sum(1)
-                bounds[number, group.examples] = (grads.mT @ inputs).norm(dim=(1, 2)) + margins.sum_rounding * row_norms
-        totals += bounds.square_().sum(0)
+                row_norms[number, group.examples] = (_row_lengths(inputs) * _row_lengths(grads)).sum(1)
+                bounds[number, group.examples] = (grads.mT @ inputs).norm(dim=(1, 2))
+        totals += bounds.add_(sum_error(bounds, row_norms, margins)).square_().sum(0)
 
     def add_squares(self, totals: Tensor, grads: Tensor) -> None:
         # Row by row, then in float64: one long float32 sum comes out measurably low.
@@ -152,6 +153,12 @@ class TorchKernels:
 def widened(tensor: Tensor) -> Tensor:
     """In at least float32, which holds bfloat16 exactly."""
     return tensor.float() if tensor.dtype == torch.bfloat16 else tensor
+
+
+def sum_error(norms: Tensor, row_norms: Tensor, margins: Margins) -> Tensor:
+    """What is added to the norms of sums of rows for their rounding, given the sums of the rows' own norms."""
+    beyond_ordinary = row_norms.sub(norms, alpha=ORDINARY_CANCELLATION)
+    return beyond_ordinary.mul_(margins.worst_sum_rounding).maximum(margins.sum_rounding * row_norms)
 
 
 def _drawn_at_once(target: Tensor) -> int:

@@ -34,7 +34,7 @@ def test_a_norm_is_not_too_low_when_rows_cancel(gap, length, kernels):
     grads = torch.randn(200, length, WIDTH)
     norms, true = linear_norms(inputs, grads - grads.mean(1, keepdim=True), length, kernels)
     assert (norms / true).min() > 1 - 1e-6
-    assert (norms / true).max() < 1e-3 + (1 + 5e-6 / gap) ** 2
+    assert (norms / true).max() < 1e-3 + (1 + 7e-4 / gap) ** 2
 
 
 @pytest.mark.parametrize("scale", [1e2, 1e4, 1e6, 1e8])
@@ -52,6 +52,22 @@ def test_rounding_of_huge_rows_that_cancel_stays_within_the_clip_norm(kind, scal
             collector.embedding(Embedding(weight, -1), rows, grads, torch.full([8], 5))
         collector.accumulate()
         assert 0 < torch.cat([weight.grad.flatten(), bias.grad]).double().norm() <= 1
+
+
+@pytest.mark.parametrize(("kind", "length"), [("linear", 380), ("embedding", 512)])
+def test_many_equal_rows_that_one_row_cancels_stay_within_the_clip_norm(kind, length, kernels):
+    """Their sum rounds the same way at every row."""
+    rows = Rows(np.array([length]), CPU)
+    for value in np.linspace(100, 200, 12, dtype=np.float32):
+        weight, grads = Slot(*torch.zeros(2, 768, 768)), torch.full((length, 768), value)
+        collector = ClippedSum(rows, kernels, clip_norm=1.0, dtype=torch.float32)
+        grads[-1] *= 1 - length
+        if kind == "linear":
+            collector.linear(Linear(weight, None), rows, grads, torch.full((length, 768), 1.37 * value))
+        else:
+            collector.embedding(Embedding(weight, -1), rows, 1e4 * grads, torch.full([length], 5))
+        collector.accumulate()
+        assert weight.grad.double().norm() <= 1
 
 
 @pytest.mark.parametrize(("length", "on_gpu"), [(1, False), (70, False), (5, True), (70, True)])

@@ -98,6 +98,23 @@ def test_two_uses_of_a_tied_table_that_add_up_or_cancel_stay_within_the_clip_nor
         assert table.grad.double().norm() <= 0.1
 
 
+@pytest.mark.parametrize(("input_scale", "grad_scale"), [(4, 24), (5e18, 2e-23)])
+def test_an_embedding_that_cancels_a_long_sum_of_the_output_layer_stays_within_the_clip_norm(
+    input_scale, grad_scale, kernels
+):
+    rows, ids = Rows(np.array([512]), CPU), torch.arange(512) % 32
+    for factor in np.linspace(1, 1.2, 12).tolist():
+        hidden, grads = torch.full((512, 8), input_scale * factor), torch.full((512, 32), grad_scale * factor)
+        for gap in np.geomspace(1e-4, 1e-2, 12).tolist():
+            table, cancelling = Slot(*torch.zeros(2, 32, 8)), torch.zeros(512, 8)
+            cancelling[:32] = -(grads.T @ hidden) * (1 + gap * torch.tensor([1, -1] * 4))
+            collector = ClippedSum(rows, kernels, clip_norm=1e-6, dtype=torch.float32)
+            collector.linear(Linear(table, None, tied=True), rows, grads, hidden)
+            collector.embedding(Embedding(table, -1, tied=True), rows, cancelling, ids)
+            collector.accumulate()
+            assert table.grad.double().norm() <= 1e-6
+
+
 def test_a_vocabulary_wide_gradient_is_not_counted_low(kernels):
     """One large value and many tiny ones, as a softmax gives: a long float32 sum loses the tiny ones."""
     rows, layer = Rows(np.array([1]), CPU), Linear(Slot(*torch.zeros(2, 50257, 8)), None)

@@ -103,6 +103,14 @@ def test_norms_from_the_product(case):
     torch.testing.assert_close(totals, expected, rtol=1e-5, atol=0)
 
 
+def test_only_rows_that_cancel_beyond_the_ordinary_get_the_worst_rounding(case):
+    case = Case(case.kernels, case.dtype, [1, 1])
+    layers, totals = [case.linear((3, 2), False)], torch.zeros(2, dtype=torch.float64)
+    gram = tuple(totals.new_tensor([[[1, 1]], [[10**2, 26**2]]]))
+    case.run("add_linear_norms", totals, layers, case.offsets, gram, Margins(1e-3, 0.01, 0.5))
+    assert totals.sqrt().tolist() == pytest.approx([1 + 0.01 * 10, 1 + 0.5 * (26 - 16)])
+
+
 def test_a_gram_result_is_used_unless_it_has_cancelled(case):
     layers = [case.linear((3, 2), False, short=0), case.linear((9, 5), True, short=4)._replace(gram_rounding=0.1)]
     first, second = (linear_truth(case, layer)[0] for layer in layers)
