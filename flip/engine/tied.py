@@ -66,4 +66,5 @@ class TiedGradients:
             torch.linalg.vector_norm(matrix, dim=1, dtype=dtype).double().clamp(min=LEAST_SQUARE**0.5)
             for matrix in (self.output.inputs, self.output.output_grads, self.embedding.output_grads)
         )
-        return inputs.new_zeros(2, len(rows)).index_add_(1, rows.owners, torch.stack([inputs * grads, embedding_grads]))
+        by_row = torch.stack([inputs * grads, embedding_grads])
+        return by_row.new_zeros(2, len(rows)).index_add_(1, rows.owners, by_row)
