@@ -1,7 +1,7 @@
 """Reads one source of examples, whatever its format."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -78,9 +78,13 @@ def read_examples(table: Table) -> Reading:
     clients, client_names = _groups(list(map(heuristics.label_spelling, cells.get("client", ()))))
     if shown := [f"{number} is {name!r}" for number, name in enumerate(client_names, 1)]:
         notices.append(f"of its {len(shown)} clients, {listed(shown)}")
-    # Merging two persons is safe and splitting one is not, so 'A b' is 'ab', and 007 and 7.0 are 7.
-    identifiers = (heuristics.label_key(cell).replace(" ", "") for cell in cells.get("person", ()))
-    persons, person_names = _groups([re.sub(r"^0*(\d+)(\.0*)?$", r"\1", each) for each in identifiers])
+    persons, person_names = _groups(list(map(_person_key, cells.get("person", ()))))
+    if respelt := _respelt(persons, cells.get("person", [])):
+        notices.append(
+            f"{table.places([table.numbers[row] for row in respelt])}: the person is taken for an earlier one whose "
+            "identifier differs only in case, spaces or zeros. If they are two persons, give them identifiers that "
+            "differ more, or their guarantee is weaker"
+        )
     return Reading(
         format=table.format,
         texts=texts,
@@ -95,6 +99,19 @@ def read_examples(table: Table) -> Reading:
         notices=tuple(notices),
         table=table,
     )
+
+
+def _person_key(cell: str) -> str:
+    """A person who was split would count twice, so 'A b' is 'ab', and 007 and 7.0 are 7."""
+    key = heuristics.label_key(heuristics.label_spelling(cell).replace(" ", ""))
+    return re.sub(r"^0*(\d+)(\.0*)?$", r"\1", key)
+
+
+def _respelt(persons: Sequence[int], cells: Sequence[str]) -> list[int]:
+    """The rows that spell a person otherwise than that person's first row does."""
+    first: dict[int, str] = {}
+    spellings = enumerate(zip(persons, map(str.strip, cells), strict=True))
+    return [row for row, (person, spelling) in spellings if first.setdefault(person, spelling) != spelling]
 
 
 def _parse(table: Table, source: Source) -> None:
