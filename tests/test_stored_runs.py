@@ -58,6 +58,13 @@ def test_a_paused_run_exports_with_its_history(stored):
     assert [run.epsilon for run in read_history(model)] == [RunFolder(stored / "paused-head").read().summary.epsilon]
 
 
+def test_a_run_whose_public_file_held_its_training_rows_still_exports(stored):
+    file = stored / "paused-head/config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"eval_data": str(stored / "all.csv")}))
+    (stored / "all.csv").write_text((stored / "rows.csv").read_text() + "a new row,good\n")
+    assert flip.predict(flip.export(file.parent, stored / "exported"), ["a good film"])
+
+
 def test_a_model_with_no_history_is_traced_to_its_run_or_else_counts_as_unprotected(stored):
     assert 1.9 < read_history(stored / "finished-lora/model/encoder")[0].epsilon <= 2
     moved = shutil.copytree(stored / "finished-lora/model", stored / "elsewhere/model")

@@ -184,6 +184,12 @@ class RunConfig(RunOptions):
         return FILE_JOINER.join(sorted(map(os.path.realpath, self.data_files))) if self.has_own_data else self.task
 
     @property
+    def public_data_name(self) -> str:
+        """The same for the file that the server takes for public, if there is one."""
+        file = self.eval_data or (self.deployment and next(iter(self.data_files), None))
+        return os.path.realpath(file) if file else ""
+
+    @property
     def data_files(self) -> tuple[Path, ...]:
         return (self.data,) if isinstance(self.data, Path) else self.data or ()
 

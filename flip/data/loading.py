@@ -86,7 +86,8 @@ def _load_whole(config: RunConfig, tables: Tables) -> Task:
         raise InputError("the run's data was given as Python objects: give the same to flip.resume(run, data=...)")
     if config.has_own_data:
         eval_data = tables.eval_data if config.eval_table else config.eval_data
-        return load_files(tables.data or config.data_files, eval_data, layout_of(config))
+        may_expose = config.no_privacy or config.public_shuffle  # as in a run of flip 0.1.0, which has to resume
+        return load_files(tables.data or config.data_files, eval_data, layout_of(config), may_expose=may_expose)
     if stray := [name for name in _FILE_SETTINGS if getattr(config, name) and not config.deployment]:
         raise InputError(f"{stray[0]} describes a file of your own, but data is not set: give --data FILE")
     task = load_demo() if config.task == "demo" else load_glue(config.task, config.glue_dir, layout_of(config))

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import combinations
 
@@ -22,8 +22,13 @@ SHARED_TEXTS = "are in the training data too, and so those are not protected"
 logger = logging.getLogger(__name__)
 
 
-def load_files(sources: Sequence[Source], eval_data: "Source | None", layout: Layout) -> Task:
-    """Several sources are a client each. The title and warnings are stored, so they draw only on public names."""
+def load_files(
+    sources: Sequence[Source], eval_data: "Source | None", layout: Layout, *, may_expose: bool = False
+) -> Task:
+    """Several sources are a client each. The title and warnings are stored, so they draw only on public names.
+
+    Only with `may_expose` can `eval_data` hold all the rows of a source.
+    """
     names, readings = list(map(source_name, sources)), [read_aloud(source, layout) for source in sources]
     title = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
     objective = objective_for(layout, _label_names(names, readings, layout))
@@ -35,7 +40,13 @@ def load_files(sources: Sequence[Source], eval_data: "Source | None", layout: La
     if eval_data is not None:
         evaluation[""] = _read_evaluation(eval_data, layout, objective, readings)
         warnings.append(public_rows_warning(name := source_name(eval_data)))
-        if shared := len(set(evaluation[""].rows()) & set(train.rows())):
+        public = set(evaluation[""].rows())
+        if not may_expose and any(public.issuperset(zip(*each.texts, strict=True)) for each in readings):
+            raise InputError(
+                f"eval_data {name} holds the rows of a training file, and would make them public: leave --eval-data "
+                "out, and the clients score held-out rows with noise"
+            )
+        if shared := len(public & set(train.rows())):
             logger.warning("%s: %d of its texts are in the training data too", name, shared)
             warnings.append(f"Some texts of {name} {SHARED_TEXTS}")
     return Task(
@@ -47,8 +58,8 @@ def load_files(sources: Sequence[Source], eval_data: "Source | None", layout: La
         notices=tuple(
             f"{name}: {notice}" for name, each in zip(names, readings, strict=True) for notice in each.notices
         ),
-        digests=tuple(_digest(reading.texts) for reading in readings),
-        public_digests=tuple(_digest(split.columns) for split in evaluation.values()),
+        digests=tuple(digest_of_texts(reading.texts) for reading in readings),
+        public_digests=tuple(digest_of_texts(split.columns) for split in evaluation.values()),
     )
 
 
@@ -61,6 +72,10 @@ def label_names_warning(title: str) -> str:
 
 def public_rows_warning(name: str) -> str:
     return f"The rows of {name} are not protected: metrics and the model draw on them with no noise"
+
+
+def shares_texts(warnings: Iterable[str]) -> bool:
+    return any(SHARED_TEXTS in warning for warning in warnings)
 
 
 def read_aloud(source: Source, layout: Layout) -> Reading:
@@ -139,12 +154,6 @@ def _read_evaluation(source: Source, layout: Layout, objective: Objective, train
         raise InputError(
             f"of data and eval_data {name}, one has pairs and the other single texts: give both the same columns"
         )
-    public = set(zip(*reading.texts, strict=True))
-    if any(public.issuperset(zip(*each.texts, strict=True)) for each in training):
-        raise InputError(
-            f"eval_data {name} holds the rows of a training file, and would make them public: leave --eval-data out, "
-            "and the clients score held-out rows with noise"
-        )
     if any(not set(reading.person_names).isdisjoint(each.person_names) for each in training):
         raise InputError(f"eval_data {name} is public, and shares a person with the training data: remove those rows")
     return replace(split_of(reading, objective), persons=None)
@@ -160,6 +169,6 @@ def _read_public_rows(source: Source, layout: Layout) -> Reading:
         return read_aloud(source, replace(layout, person_column=None))
 
 
-def _digest(columns: Sequence[list[str]]) -> str:
+def digest_of_texts(columns: Sequence[list[str]]) -> str:
     """The same for a copy of the texts, in any order and format."""
     return hashlib.sha256(json.dumps(sorted(set(zip(*columns, strict=True)))).encode()).hexdigest()

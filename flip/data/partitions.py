@@ -23,9 +23,8 @@ def shards_of(config: RunConfig, task: Task) -> list[Indices]:
     if (clients := task.train.clients) is None:
         units, alpha = task.train.units(), config.dirichlet_alpha
         labels = task.train.labels[units.first_rows()]
-        # The sizes of Dirichlet shards follow from the seed, and must be those that a dry run has shown.
-        seed = config.seed if config.partition == "dirichlet" else shuffle_seed(config, "shards")
-        shards = partition(labels, kind=config.partition, clients=config.clients, alpha=alpha, seed=seed)
+        seeds = {"seed": config.seed, "order_seed": shuffle_seed(config, "shards")}
+        shards = partition(labels, kind=config.partition, clients=config.clients, alpha=alpha, **seeds)
         return [units.select(shard).all_rows() for shard in shards]
     sizes = np.bincount(clients, minlength=len(config.data_files) + config.tables)
     if config.is_set("clients") and config.clients != len(sizes):
@@ -35,10 +34,14 @@ def shards_of(config: RunConfig, task: Task) -> list[Indices]:
     return np.split(np.argsort(clients, kind="stable"), sizes.cumsum()[:-1])
 
 
-def partition(labels: NDArray[Any], *, kind: Partition, clients: int, alpha: float, seed: int) -> list[Indices]:
-    """Shuffled first. Only `dirichlet` reads the labels."""
+def partition(
+    labels: NDArray[Any], *, kind: Partition, clients: int, alpha: float, seed: int, order_seed: int | None = None
+) -> list[Indices]:
+    """Shuffled first, by `order_seed` if given, which changes no size. Only `dirichlet` reads the labels."""
     generator = np.random.default_rng(seed)
     order = generator.permutation(len(labels))
+    if order_seed is not None:
+        order = np.random.default_rng(order_seed).permutation(len(labels))
     if kind == "dirichlet":
         return _skew_labels(order, labels, clients, alpha, generator)
     sizes = shard_sizes(len(labels), kind, clients)

@@ -8,7 +8,7 @@ from flip.config import RunConfig
 from flip.data.files.labels import declared_names
 from flip.data.files.table import source_name
 from flip.data.loading import NO_TABLES, Tables, layout_of, load_task
-from flip.data.own_files import objective_for, public_rows_warning, read_aloud, split_of
+from flip.data.own_files import digest_of_texts, objective_for, public_rows_warning, read_aloud, split_of
 from flip.data.task import Split, Task
 from flip.errors import InputError
 
@@ -49,4 +49,5 @@ def public_task(config: RunConfig, tables: Tables = NO_TABLES) -> Task:
         train=_NO_ROWS,
         evaluation={"": split_of(reading, objective).at_most(config.max_eval_examples, 0)} if reading else {},
         warnings=(limit,) if source is None else (limit, public_rows_warning(source_name(source))),
+        public_digests=(digest_of_texts(reading.texts),) if reading else (),
     )

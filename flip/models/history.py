@@ -1,15 +1,16 @@
 """The runs behind a model. An export carries them in its own folder, so they survive a copy."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter
 
 from flip import formatting
 from flip.data.loading import EXPOSED
+from flip.data.own_files import shares_texts
 from flip.errors import Damage
 from flip.mechanism import Adjacency, Unit
 
@@ -23,6 +24,7 @@ class EarlierRun(BaseModel):
     name: str
     task: str
     unit: Unit = "row"
+    person_column: str | None = None
     epsilon: float | None  # None if it had no privacy, or if nothing is known of its privacy
     delta: float | None = None
     adjacency: Adjacency | None = None
@@ -30,12 +32,13 @@ class EarlierRun(BaseModel):
     colluders: int | None = None  # under shared noise, `epsilon` assumes no more
     epsilon_alone: float | None = None
     exposed_rows: bool = False  # it scored on a part of its data with no noise, as flip 0.1.0 did
+    shared_texts: bool = False  # its public file had some of the training texts too
 
     @classmethod
     def of(cls, summary: BaseModel, *, run_id: str, name: str) -> Self:
         """From a run's summary. `name` is for a run that has none."""
         facts = summary.model_dump(include={*cls.model_fields, "warnings"})
-        own = {"name": facts["name"] or name, "run_id": run_id, "exposed_rows": _has_exposed(facts.pop("warnings"))}
+        own = {"name": facts["name"] or name, "run_id": run_id, **_exposure(facts.pop("warnings"))}
         return cls.model_validate(facts | own)
 
     def sentence(self) -> str:
@@ -50,7 +53,8 @@ class EarlierRun(BaseModel):
         exposed = (
             " A tenth of its data was used with no noise, and no epsilon holds for those rows." * self.exposed_rows
         )
-        return f"{start} with {guarantee} for each {self.unit}.{shared} {adding}{exposed}"
+        public = " Some of its texts were in its public file too, and are not protected." * self.shared_texts
+        return f"{start} with {guarantee} for each {self.unit}.{shared} {adding}{exposed}{public}"
 
 
 _UNKNOWN = EarlierRun(name="an earlier release of flip", task="unknown data", epsilon=None, known=False)
@@ -88,10 +92,10 @@ def _from_run_folder(run: Path) -> tuple[EarlierRun, ...]:
     with suppress(OSError, ValueError, TypeError, KeyError, RecursionError):
         status, config = (json.loads((run / name).read_bytes()) for name in ("status.json", "config.json"))
         facts = {key: status[key] for key in ("task", "epsilon", "delta", "adjacency")}
-        own = EarlierRun(name=run.name, run_id=config["run_id"], exposed_rows=_has_exposed(status["warnings"]), **facts)
+        own = EarlierRun(name=run.name, run_id=config["run_id"], **facts, **_exposure(status["warnings"]))
         return (*history_of_start(config["model"]), own)
     return (_UNKNOWN,)
 
 
-def _has_exposed(warnings: Iterable[str]) -> bool:
-    return any(EXPOSED in warning for warning in warnings)
+def _exposure(warnings: Sequence[str]) -> dict[str, Any]:
+    return {"exposed_rows": any(EXPOSED in warning for warning in warnings), "shared_texts": shares_texts(warnings)}

@@ -89,6 +89,7 @@ class Report(Record):
     skipped: tuple[Skip, ...] = ()
     audits: tuple[Audit, ...] = ()
     unit: Unit = "row"
+    person_column: str | None = None
     rows_a_person: PositiveInt = 1  # as the report's reader stated it
     inherited: tuple[EarlierRun, ...] = ()
     algorithm: AlgorithmName = "fedavg"

@@ -9,6 +9,7 @@ from flip import formatting
 from flip.accounting.group import group_epsilon
 from flip.accounting.risk import group_guarantee
 from flip.data.loading import EXPOSED
+from flip.data.own_files import shares_texts
 from flip.mechanism import Mechanism, PrivacyPlan, choose_mechanism
 from flip.report.facts import Report
 from flip.runs.summary import Summary
@@ -61,6 +62,8 @@ def assess(run: Summary | Report, spending: Spending, *, rows: int = 1, mechanis
     epsilon, delta = epsilon + more_epsilon, delta + more_delta
     if delta_is_large := delta * max(client.examples for client in run.clients) >= 1:
         reasons.append(f"Delta, {formatting.small_up(delta)}, is so large that it allows a whole {run.unit} to leak.")
+    if shares_texts(run.warnings) or spending.runs_with_shared_texts:
+        reasons.append("Some of these texts are in a file that a run took for public, and no epsilon protects those.")
     if spending.unread_runs:
         lost = formatting.counted(spending.unread_runs, "run")
         reasons.append(f"{lost} could not be found or read, so the true total may be higher.")
@@ -94,10 +97,11 @@ def _beyond_any_epsilon(run: Summary | Report, spending: Spending) -> Iterator[s
             f"Some of this data was treated as public in {formatting.counted(count, 'other run')}, which used it with "
             "no noise. No epsilon holds for those rows."
         )
-    if len(spending.person_columns) > 1:
+    columns = {run.person_column, *(each.person_column for each in run.inherited), *spending.person_columns}
+    if len(named := sorted(filter(None, columns))) > 1:
         yield (
-            f"Runs on this data took their persons from different columns ({', '.join(sorted(spending.person_columns))}"
-            "), so no one epsilon covers them all."
+            f"Runs on this data or behind this model took their persons from different columns ({', '.join(named)}), "
+            "so no one epsilon covers them all."
         )
     kinds = {(each.adjacency, each.unit) for each in spending.totals}
     kinds |= {(each.adjacency, each.unit) for each in run.inherited if each.adjacency}

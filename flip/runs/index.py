@@ -9,6 +9,7 @@ from pathlib import Path
 from flip.config import RunConfig
 from flip.config.record import Record
 from flip.data.loading import exposes_rows
+from flip.data.own_files import shares_texts
 from flip.data.secret import keyed_hash
 from flip.data.task import Task
 from flip.mechanism import Adjacency, Unit
@@ -30,6 +31,7 @@ class Spent(Record):
     planned_epsilon_alone: float | None = None
     person_column: str | None = None
     exposed_rows: bool = False  # it was private, but scored on a part of the data with no noise
+    shared_texts: bool = False  # its public file had some of the training texts too
 
     @classmethod
     def of(cls, config: RunConfig, summary: Summary | None) -> "Spent":
@@ -46,6 +48,7 @@ class Spent(Record):
             epsilon_alone=alone,
             planned_epsilon_alone=alone if finished else planned_alone,
             person_column=config.person_column and config.person_column.casefold(),
+            shared_texts=bool(summary and shares_texts(summary.warnings)),
             exposed_rows=exposes_rows(config) and not config.no_privacy,
         )
 
@@ -60,7 +63,8 @@ class Note(Record):
     path: Path
     data: str  # the configuration's `data_name`
     marks: tuple[str, ...] = ()  # keyed hashes of the data, which a copied or moved file keeps
-    public_marks: tuple[str, ...] = ()  # the same of the file that it took for public
+    public_data: str = ""  # these two are the same of the file that it took for public
+    public_marks: tuple[str, ...] = ()
     spent: Spent | None = None
 
 
@@ -78,6 +82,7 @@ def register(run_id: str, folder: RunFolder, config: RunConfig, summary: Summary
         path=folder.path.resolve(),
         data=config.data_name,
         marks=marks_of(task.digests),
+        public_data=config.public_data_name,
         public_marks=marks_of(task.public_digests),
         spent=spent,
     )

@@ -118,6 +118,7 @@ class Summary(BaseModel):
     algorithm: str = "fedavg"
     precision: str | None = None  # what really ran; where clients differ, all of theirs, as for the back end
     unit: Unit = "row"
+    person_column: str | None = None  # in lower case
     quality: Quality | None = None
     inherited: tuple[EarlierRun, ...] = ()  # the runs behind the starting model
     choices: tuple[str, ...] = ()  # what flip chose and why

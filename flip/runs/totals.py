@@ -33,6 +33,7 @@ class Spending(Record):
     totals: tuple[Total, ...]  # one for each adjacency and unit, as epsilons under different ones cannot be added
     runs_without_privacy: int
     runs_with_exposed_rows: int = 0  # private runs that used some of this data with no noise, as public rows
+    runs_with_shared_texts: int = 0  # their public files had some of these texts too
     unread_runs: int  # damaged, moved or deleted, and perhaps on this data
     run_ids: tuple[str, ...] = ()  # of the runs that are counted
 
@@ -99,7 +100,10 @@ class Survey:
         groups = defaultdict(list)
         for spent in (max(copies, key=Spent.progress) for copies in records.values()):
             groups[spent.adjacency, spent.unit, spent.person_column].append(spent)
-        exposing = {run_id for run_id, note in noted.items() if marks & {*note.public_marks}}
+        public = {run.run_id: run.config.public_data_name for run in [*self.runs, *others]}
+        public |= {run_id: note.public_data for run_id, note in noted.items() if note.public_data}
+        exposing = {run_id for run_id, name in public.items() if _overlap(name, data_name)}
+        exposing |= {run_id for run_id, note in noted.items() if marks & {*note.public_marks}}
         exposing |= {run_id for run_id, copies in records.items() if copies[0].exposed_rows}
         readable = {run.run_id for run in [*self.runs, *others]}
         lost = [
@@ -112,6 +116,7 @@ class Survey:
             totals=tuple(_total(adjacency, group) for (adjacency, *_), group in groups.items() if adjacency),
             runs_without_privacy=sum(len(group) for (adjacency, *_), group in groups.items() if not adjacency),
             runs_with_exposed_rows=len(exposing),
+            runs_with_shared_texts=sum(any(each.shared_texts for each in copies) for copies in records.values()),
             unread_runs=len(lost) + len(strangers),
             run_ids=tuple(sorted(records)),
         )

@@ -66,6 +66,7 @@ def test_training_rows_cannot_be_declared_public_by_mistake(own, tmp_path):
     for public in (tmp_path / "rows.csv", copy, write_csv(tmp_path / "more.csv", demo_rows(0, 130))):
         with pytest.raises(flip.InputError, match="holds the rows of a training file"):
             own(eval_data=public, dry_run=True)
+    assert load_task(flip.RunConfig(data=tmp_path / "rows.csv", eval_data=copy, no_privacy=True)).evaluation
     with pytest.raises(flip.InputError, match="needs public rows"):
         own(scoring="server", dry_run=True)
     warnings = [
@@ -101,11 +102,20 @@ def strength_of(summary, directory):
     return assess(report, report.spending)
 
 
-def test_a_file_that_was_once_declared_public_is_not_called_protected(own, tmp_path):
+@pytest.mark.parametrize(("name", "last_row"), [("copy.csv", 320), ("public.csv", 321)], ids=["copied", "edited"])
+def test_a_file_that_was_once_declared_public_is_not_called_protected(own, tmp_path, name, last_row):
     public = write_csv(tmp_path / "public.csv", demo_rows(200, 320))
     assert strength_of(own("first", eval_data=public, epsilon=1, rounds=1), tmp_path).word == "Strong"
-    later = strength_of(own("second", data=public, epsilon=1, rounds=1), tmp_path)
+    private = write_csv(tmp_path / name, demo_rows(200, last_row))
+    later = strength_of(own("second", data=private, epsilon=1, rounds=1), tmp_path)
     assert (later.word, "treated as public" in later.reasons[0]) == ("Weak", True)
+
+
+def test_later_runs_are_told_of_texts_that_a_public_file_had_too(own, tmp_path):
+    first = own("first", eval_data=write_csv(tmp_path / "public.csv", demo_rows(60, 200)), epsilon=0.4, rounds=1)
+    second = own("second", model=str(first.run / "model"), epsilon=0.4, rounds=1)
+    assert "no epsilon protects those" in strength_of(second, tmp_path).reasons[-1]
+    assert "in its public file too" in second.inherited[0].sentence()
 
 
 def test_persons_of_two_columns_are_not_added_up(own, tmp_path):
@@ -127,9 +137,10 @@ def test_only_the_owner_can_tell_where_private_rows_were_dealt(tmp_path, monkeyp
         task = load_task(config)
         return set(task.train.select(shards_of(config, task)[0]).rows())
 
-    for settings in ({}, {"clients": 1, "max_examples": 60}):
+    for settings in ({}, {"partition": "dirichlet"}, {"clients": 1, "max_examples": 60}):
         assert dealt("one", **settings) == dealt("one", **settings) != dealt("other", **settings)
         assert dealt("one", **settings, public_shuffle=True) == dealt("other", **settings, public_shuffle=True)
+    assert len(dealt("one", partition="dirichlet")) == len(dealt("other", partition="dirichlet"))
     assert dealt("new", dry_run=True)
     assert not (tmp_path / "new").exists()
 

@@ -25,6 +25,10 @@ def earlier(epsilon, **changes):
     return (EarlierRun(run_id="a", name="first", task="old.csv", epsilon=epsilon, **private | changes),)
 
 
+def persons(column):
+    return {"unit": "person", "person_column": column}
+
+
 @pytest.mark.parametrize(
     ("run", "spending", "word", "epsilon"),
     [
@@ -42,6 +46,8 @@ def earlier(epsilon, **changes):
         (planned(1), spent(runs_without_privacy=1), "Weak", None),
         (planned(1, unit="person"), spent(1), "Weak", None),
         (planned(1, unit="person", inherited=earlier(1)), spent(), "Weak", None),
+        (planned(1, **persons("user"), inherited=earlier(1, **persons("user"))), spent(), "Reasonable", 2),
+        (planned(1, **persons("user"), inherited=earlier(1, **persons("house"))), spent(), "Weak", None),
     ],
 )
 def test_the_word_counts_every_run_that_saw_the_data(run, spending, word, epsilon):
