@@ -85,26 +85,8 @@ int flip_layer_norm_grads(const FlipMatrix* inputs, float* const* means, float* 
                           FlipMatrix grads,  // float32, a row for each example
                           void* stream);
 
-const char* flip_status_text(int status);
-
-// The next three are in the CPU library only.
-
-// The gradient of exact GELU's inputs.
-int flip_gelu_backward(const float* inputs, const float* output_grads, int64_t count, float* input_grads, void* stream);
-
-// Scaled dot-product attention within each example. There is a query for each token, or one for each example.
-int flip_attend(FlipMatrix queries, FlipMatrix keys, FlipMatrix values, const int64_t* offsets, int64_t examples,
-                int64_t heads, FlipMatrix outputs, void* stream);
-
-// Writes its gradients. The attention weights are found again.
-int flip_attend_backward(FlipMatrix queries, FlipMatrix keys, FlipMatrix values, const int64_t* offsets,
-                         int64_t examples, int64_t heads, FlipMatrix output_grads, FlipMatrix query_grads,
-                         FlipMatrix key_grads, FlipMatrix value_grads, void* stream);
-
-// The rest is in the CUDA library only: on a CPU the twins are as fast, and may branch on values at no cost.
-
 // Adds to `totals` an upper bound on each example's squared norm for all the linear layers, given flip_gram_norms'
-// results. For the examples that have none, and wherever they have cancelled, the gradient is formed on chip.
+// results. For the examples that have none, and wherever they have cancelled, the gradient is formed in pieces.
 int flip_add_linear_norms(double* totals, const FlipMatrix* inputs, const FlipMatrix* output_grads,
                           const int64_t* biases, const int64_t* shorts, const double* gram_roundings, int64_t count,
                           const int64_t* offsets, int64_t examples, const double* squared_norms, const double* ceilings,
@@ -127,6 +109,24 @@ int flip_weigh_rows(const FlipMatrix* matrices, void* const* scaled, float* cons
                     const float* factors, const int64_t* owners,
                     float* partials,  // parts x the widths of all `sums`
                     int64_t parts, void* stream);
+
+const char* flip_status_text(int status);
+
+// The next three are in the CPU library only.
+
+// The gradient of exact GELU's inputs.
+int flip_gelu_backward(const float* inputs, const float* output_grads, int64_t count, float* input_grads, void* stream);
+
+// Scaled dot-product attention within each example. `query_offsets` are to queries what `offsets` are to tokens.
+int flip_attend(FlipMatrix queries, FlipMatrix keys, FlipMatrix values, const int64_t* query_offsets,
+                const int64_t* offsets, int64_t examples, int64_t heads, FlipMatrix outputs, void* stream);
+
+// Writes its gradients. The attention weights are found again.
+int flip_attend_backward(FlipMatrix queries, FlipMatrix keys, FlipMatrix values, const int64_t* query_offsets,
+                         const int64_t* offsets, int64_t examples, int64_t heads, FlipMatrix output_grads,
+                         FlipMatrix query_grads, FlipMatrix key_grads, FlipMatrix value_grads, void* stream);
+
+// The last is in the CUDA library only: on a CPU its twin is as fast.
 
 // Adds each row, times its example's factor, to its id's row of `table`. `order` lists the rows by ascending id.
 int flip_add_embedding_grads(float* table, const int64_t* sorted_ids, const int64_t* order, FlipMatrix output_grads,

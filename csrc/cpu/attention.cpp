@@ -73,14 +73,18 @@ inline void dot_tile(View left, View right, int64_t count, int64_t depth, View r
 // One head of one example, and a thread's room to work on it.
 class Head {
  public:
-  Head(FlipMatrix queries, FlipMatrix keys, const int64_t* offsets, int64_t heads)
-      : queries_(queries), keys_(keys), offsets_(offsets), width_(keys.width / heads), scale_(1 / std::sqrt(width_)) {}
+  Head(FlipMatrix queries, FlipMatrix keys, const int64_t* query_offsets, const int64_t* offsets, int64_t heads)
+      : queries_(queries),
+        keys_(keys),
+        query_offsets_(query_offsets),
+        offsets_(offsets),
+        width_(keys.width / heads),
+        scale_(1 / std::sqrt(width_)) {}
 
   // Finds the head's attention weights.
   void choose(int64_t example, int64_t head) {
-    const bool has_one_query = queries_.rows != keys_.rows;
     first_key_ = offsets_[example], length_ = offsets_[example + 1] - first_key_, column_ = head * width_;
-    first_query_ = has_one_query ? example : first_key_, asking_ = has_one_query ? 1 : length_;
+    first_query_ = query_offsets_[example], asking_ = query_offsets_[example + 1] - first_query_;
     padded_ = (length_ + kLanes - 1) / kLanes * kLanes;
     weights_ = pair_up(by_query(queries_), by_key(keys_), -INFINITY, weight_room_);
     for (int64_t i = 0; i < asking_; ++i) {
@@ -131,7 +135,7 @@ class Head {
   }
 
   const FlipMatrix queries_, keys_;
-  const int64_t* offsets_;
+  const int64_t *query_offsets_, *offsets_;
   const int64_t width_;
   const float scale_;
   int64_t first_query_, asking_, first_key_, length_, padded_, column_;
@@ -140,14 +144,13 @@ class Head {
 };
 
 template <typename Work>
-int for_each_head(FlipMatrix queries, FlipMatrix keys, const int64_t* offsets, int64_t examples, int64_t heads,
-                  Work work) {
-  if (!fits(keys, offsets[examples]) || !(fits(queries, keys.rows) || fits(queries, examples)) || heads < 1 ||
-      keys.width % heads)
+int for_each_head(FlipMatrix queries, FlipMatrix keys, const int64_t* query_offsets, const int64_t* offsets,
+                  int64_t examples, int64_t heads, Work work) {
+  if (!fits(keys, offsets[examples]) || !fits(queries, query_offsets[examples]) || heads < 1 || keys.width % heads)
     return FLIP_BAD_ARGUMENT;
 #pragma omp parallel
   {
-    Head head(queries, keys, offsets, heads);
+    Head head(queries, keys, query_offsets, offsets, heads);
 #pragma omp for schedule(dynamic)
     for (int64_t example = examples - 1; example >= 0; --example) {  // longest first, to finish together
       for (int64_t number = 0; number < heads; ++number) head.choose(example, number), work(head);
@@ -159,15 +162,15 @@ int for_each_head(FlipMatrix queries, FlipMatrix keys, const int64_t* offsets, i
 }  // namespace
 }  // namespace flip
 
-int flip_attend(FlipMatrix queries, FlipMatrix keys, FlipMatrix values, const int64_t* offsets, int64_t examples,
-                int64_t heads, FlipMatrix outputs, void*) {
+int flip_attend(FlipMatrix queries, FlipMatrix keys, FlipMatrix values, const int64_t* query_offsets,
+                const int64_t* offsets, int64_t examples, int64_t heads, FlipMatrix outputs, void*) {
   const auto work = [&](flip::Head& head) { head.forward(values, outputs); };
-  return flip::for_each_head(queries, keys, offsets, examples, heads, work);
+  return flip::for_each_head(queries, keys, query_offsets, offsets, examples, heads, work);
 }
 
-int flip_attend_backward(FlipMatrix queries, FlipMatrix keys, FlipMatrix values, const int64_t* offsets,
-                         int64_t examples, int64_t heads, FlipMatrix output_grads, FlipMatrix query_grads,
-                         FlipMatrix key_grads, FlipMatrix value_grads, void*) {
+int flip_attend_backward(FlipMatrix queries, FlipMatrix keys, FlipMatrix values, const int64_t* query_offsets,
+                         const int64_t* offsets, int64_t examples, int64_t heads, FlipMatrix output_grads,
+                         FlipMatrix query_grads, FlipMatrix key_grads, FlipMatrix value_grads, void*) {
   const auto work = [&](flip::Head& head) { head.backward(values, output_grads, query_grads, key_grads, value_grads); };
-  return flip::for_each_head(queries, keys, offsets, examples, heads, work);
+  return flip::for_each_head(queries, keys, query_offsets, offsets, examples, heads, work);
 }

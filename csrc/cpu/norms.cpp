@@ -58,13 +58,6 @@ class Gram {
   std::vector<const float*> starts_;
 };
 
-double squared_length(const float* values, int64_t count) {
-  double total = 0;
-#pragma omp simd reduction(+ : total)
-  for (int64_t i = 0; i < count; ++i) total += double(values[i]) * values[i];
-  return total;
-}
-
 void gram_norms(FlipMatrix inputs, FlipMatrix output_grads, const int64_t* offsets, int64_t examples, int64_t bias,
                 double* squared_norms, double* ceilings) {
 #pragma omp parallel

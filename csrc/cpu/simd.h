@@ -59,6 +59,14 @@ inline float exponential(float x) {
   return series * same_bits<float>((same_bits<uint32_t>(shifted) + 127) << 23 & is_normal);
 }
 
+template <typename Value>
+double squared_length(const Value* values, int64_t count) {
+  double total = 0;
+#pragma omp simd reduction(+ : total)
+  for (int64_t i = 0; i < count; ++i) total += double(values[i]) * values[i];
+  return total;
+}
+
 inline bool fits(FlipMatrix matrix, int64_t rows) { return matrix.type == FLIP_FLOAT32 && matrix.rows == rows; }
 
 inline float* row_of(FlipMatrix matrix, int64_t row) { return static_cast<float*>(matrix.data) + row * matrix.stride; }

@@ -23,7 +23,7 @@ def attend(projected: Tensor, rows: Rows, heads: int, masks: list[Tensor | None]
     """
     is_plain = all(mask is None for mask in masks or ()) and rows.lengths[-1] <= LONGEST_FOR_NATIVE
     if is_plain and (kernels := cpu_library(projected, rows)):
-        return _attend_natively(kernels, rows, heads, projected)
+        return attend_natively(kernels, rows, rows, heads, projected)
     buckets = rows.buckets
     parts = _ByHead.apply(projected, buckets, heads, 3)
     groups = zip(parts[::3], parts[1::3], parts[2::3], masks or buckets.additive_masks(projected.dtype), strict=True)
@@ -42,7 +42,7 @@ def attend_causally(queries: Tensor, keys: Tensor, values: Tensor, rows: Rows, s
 def attend_once(queries: Tensor, projected: Tensor, rows: Rows, heads: int) -> Tensor:
     """The attention output for one query an example, from rows that hold a key and a value side by side."""
     if kernels := cpu_library(projected, rows):
-        return _attend_natively(kernels, rows, heads, queries, projected)
+        return attend_natively(kernels, rows.one_each, rows, heads, queries, projected)
     buckets = rows.buckets
     own_queries = queries.unflatten(1, (1, heads, -1)).transpose(1, 2).split(buckets.counts)
     parts = _ByHead.apply(projected, buckets, heads, 2)
@@ -114,26 +114,29 @@ class _InFixedOrder(torch.autograd.Function):
         return None, *(next(grads) if leaf.requires_grad else None for leaf in leaves)
 
 
-def _attend_natively(kernels: NativeKernels, rows: Rows, heads: int, *matrices: Tensor) -> Tensor:
+def attend_natively(kernels: NativeKernels, query_rows: Rows, rows: Rows, heads: int, *matrices: Tensor) -> Tensor:
     """The matrices, side by side, hold the queries, the keys and the values."""
+    offsets = query_rows.offsets, rows.offsets
     if not any(matrix.requires_grad for matrix in matrices):
-        return kernels.attend(_three_parts(matrices), rows.offsets, heads)
-    outputs: Tensor = _NativeAttention.apply(kernels, rows, heads, *matrices)
+        return kernels.attend(_three_parts(matrices), offsets, heads)
+    outputs: Tensor = _NativeAttention.apply(kernels, offsets, heads, *matrices)
     return outputs
 
 
 class _NativeAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, kernels: NativeKernels, rows: Rows, heads: int, *matrices: Tensor) -> Tensor:
-        ctx.settings = kernels, rows, heads
+    def forward(
+        ctx: Any, kernels: NativeKernels, offsets: tuple[Tensor, Tensor], heads: int, *matrices: Tensor
+    ) -> Tensor:
+        ctx.settings = kernels, offsets, heads
         ctx.save_for_backward(*matrices)
-        return kernels.attend(_three_parts(matrices), rows.offsets, heads)
+        return kernels.attend(_three_parts(matrices), offsets, heads)
 
     @staticmethod
     def backward(ctx: Any, output_grads: Tensor) -> tuple[Tensor | None, ...]:
-        (kernels, rows, heads), parts = ctx.settings, _three_parts(ctx.saved_tensors)
+        (kernels, offsets, heads), parts = ctx.settings, _three_parts(ctx.saved_tensors)
         grads = [matrix.new_empty(matrix.shape) for matrix in ctx.saved_tensors]
-        kernels.attend_backward(parts, rows.offsets, heads, output_grads.contiguous(), _three_parts(grads))
+        kernels.attend_backward(parts, offsets, heads, output_grads.contiguous(), _three_parts(grads))
         return None, None, None, *grads
 
 

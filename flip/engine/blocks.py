@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from flip.engine.architectures import Block, ModernBlock
 from flip.engine.attention import attend, attend_once
-from flip.engine.cpu_library import activate
+from flip.engine.cpu_library import activate, cpu_library
+from flip.engine.folded_attention import FoldedAttention
 from flip.engine.frozen_block import run_frozen_block
 from flip.engine.packing import Rows
 from flip.engine.parameters import FlatParameters
@@ -35,6 +36,7 @@ class PackedBlock:
         self._query_key_value = Projection(flat, block.query, block.key, block.value)
         self._query = Projection(flat, block.query)
         self._key_value = Projection(flat, block.key, block.value)
+        self._folded = None if hasattr(block.key, "lora_A") else FoldedAttention(flat, block, heads)
         self._attention_output = Projection(flat, block.attention_output)
         self._attention_norm = layer_norm(flat, block.attention_norm)
         self._expand = Projection(flat, block.expand)
@@ -55,7 +57,10 @@ class PackedBlock:
             return self.all_tokens(hidden, run).index_select(0, read)
         rows, tape, chosen = run.rows, run.tape, hidden.index_select(0, read)
         queries = self._query(chosen, rows.one_each, tape)
-        attended = attend_once(queries, self._key_value(hidden, rows, tape), rows, self._heads)
+        if self._folded and tape.takes_parts and (kernels := cpu_library(hidden, rows)):
+            attended = self._folded(queries, hidden, rows, tape, kernels)
+        else:
+            attended = attend_once(queries, self._key_value(hidden, rows, tape), rows, self._heads)
         return self._after_attention(chosen, attended, rows.one_each, tape)
 
     def _after_attention(self, hidden: Tensor, attended: Tensor, rows: Rows, tape: Tape) -> Tensor:

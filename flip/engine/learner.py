@@ -186,10 +186,10 @@ class BackpropLearner:
             whole.accumulate()
 
     def _backpropagate(self, packed: PackedBatch, collector: Collector) -> None:
+        kind = FrugalTape if isinstance(collector, PerLayerSum) else partial(Tape, takes_parts=True)
         if isinstance(collector, PlainSum):
-            tape = Tape(collector, self._reduced_dtype)
+            tape = kind(collector, self._reduced_dtype)
         else:
-            kind = FrugalTape if isinstance(collector, PerLayerSum) else Tape
             tape = kind(collector, self._reduced_dtype, self._piece) if self._may_clip_reduced else kind(collector)
         with torch.enable_grad():
             self._summed_loss(packed, tape).backward()

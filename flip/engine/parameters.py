@@ -1,7 +1,7 @@
 """Keeps all trained tensors in one flat buffer, so that noise and the optimiser are one pass over memory."""
 
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -26,6 +26,9 @@ class Slot:
         if self.summed is None:
             raise ValueError("a frozen tensor has no gradient")
         return self.summed
+
+    def view(self, of: Callable[[Tensor], Tensor]) -> "Slot":
+        return Slot(of(self.value), None if self.summed is None else of(self.summed))
 
 
 class FlatParameters:

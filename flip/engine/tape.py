@@ -31,11 +31,18 @@ class Tape:
     """An architecture touches its weights only through a tape. With no collector it only computes.
 
     With a `dtype`, layers compute in it, on copies of their weights. With a `piece`, every product has that many rows.
+    If it `takes_parts`, a layer may be applied as several that each hold a part of its weights.
     """
 
     def __init__(
-        self, collector: Collector | None = None, dtype: torch.dtype | None = None, piece: int | None = None
+        self,
+        collector: Collector | None = None,
+        dtype: torch.dtype | None = None,
+        piece: int | None = None,
+        *,
+        takes_parts: bool = False,
     ) -> None:
+        self.takes_parts = takes_parts
         self._collector = collector
         self._dtype = dtype
         self._piece = piece

@@ -3,12 +3,13 @@
 import ctypes
 from collections.abc import Sequence
 from dataclasses import fields
+from math import ceil
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from flip.kernels.interface import Backend, LayerNormRows, LinearRows, Noise, Update
+from flip.kernels.interface import Backend, LayerNormRows, LinearRows, Margins, Noise, Update, Weighing
 from flip.kernels.ops import call, open_library
 from flip.kernels.twin import TorchKernels
 
@@ -104,6 +105,60 @@ class NativeKernels(TorchKernels):
         self._call("layer_norm_grads", *lists, len(layers), *self._packing(offsets), grads.flatten(1))
         return grads
 
+    def add_linear_norms(
+        self,
+        totals: Tensor,
+        layers: Sequence[LinearRows],
+        offsets: Tensor,
+        gram: tuple[Tensor, Tensor],
+        margins: Margins,
+    ) -> None:
+        examples = len(offsets) - 1
+        parts = [_blocks_for_a_product(layer, examples) for layer in layers]
+        self._call(
+            "add_linear_norms",
+            self._vector(totals, examples, torch.float64),
+            *self._linear_lists(layers),
+            [layer.gram_rounding for layer in layers],
+            len(layers),
+            *self._packing(offsets),
+            *(self._checked(each, (len(layers), examples), torch.float64).view(-1) for each in gram),
+            *margins,
+            self._partials(examples, sum(parts))[0],
+            parts,
+        )
+
+    def add_squares(self, totals: Tensor, grads: Tensor) -> None:
+        matrix = grads.flatten(1)
+        totals = self._vector(totals, len(matrix), torch.float64)
+        self._call("add_squares", totals, self._checked(matrix, matrix.shape, torch.float32))
+
+    def clip_factors(self, squared_norms: Tensor, clip_norm: float, inflation: float, dtype: torch.dtype) -> Tensor:
+        examples = len(squared_norms)
+        factors = self._vector(squared_norms.new_empty(examples, dtype=dtype), examples)
+        squared_norms = self._vector(squared_norms, examples, torch.float64)
+        self._call("clip_factors", squared_norms, examples, clip_norm, inflation, factors)
+        return factors
+
+    def weigh_rows(self, weighings: Sequence[Weighing], factors: Tensor, owners: Tensor | None) -> list[Tensor]:
+        matrices = self._matrices(*(each.matrix for each in weighings))
+        rows = len(matrices[0])
+        parts = min(ceil(rows / 16), 512)
+        scaled = [matrix.new_empty(matrix.shape) if scale else None for matrix, _, scale in weighings]
+        widths = [self._vector(sums, matrix.shape[1]).numel() for matrix, sums, _ in weighings if sums is not None]
+        self._call(
+            "weigh_rows",
+            matrices,
+            scaled,
+            [each.sums for each in weighings],
+            len(weighings),
+            self._vector(factors, rows if owners is None else len(factors)),
+            None if owners is None else self._vector(owners, rows, torch.int64),
+            factors.new_empty(parts * sum(widths)),
+            parts,
+        )
+        return [matrix if products is None else products for matrix, products in zip(matrices, scaled, strict=True)]
+
     def gelu_backward(self, inputs: Tensor, output_grads: Tensor) -> Tensor:
         """Only on a CPU."""
         count, input_grads = inputs.numel(), inputs.new_empty(inputs.shape)
@@ -111,20 +166,25 @@ class NativeKernels(TorchKernels):
         self._call("gelu_backward", *vectors, count, input_grads.flatten())
         return input_grads
 
-    def attend(self, parts: Sequence[Tensor], offsets: Tensor, heads: int) -> Tensor:
-        """Only on a CPU. `parts` are the queries, for each token or for each example, the keys and the values."""
+    def attend(self, parts: Sequence[Tensor], offsets: tuple[Tensor, Tensor], heads: int) -> Tensor:
+        """Only on a CPU. `parts` are the queries, the keys and the values, and `offsets` those of the first two."""
         outputs = parts[0].new_empty(parts[0].shape)
-        self._call("attend", *self._attention(parts), *self._packing(offsets), heads, outputs)
+        self._call("attend", *self._attention(parts), *self._two_packings(*offsets), heads, outputs)
         return outputs
 
     def attend_backward(
-        self, parts: Sequence[Tensor], offsets: Tensor, heads: int, output_grads: Tensor, grads: Sequence[Tensor]
+        self,
+        parts: Sequence[Tensor],
+        offsets: tuple[Tensor, Tensor],
+        heads: int,
+        output_grads: Tensor,
+        grads: Sequence[Tensor],
     ) -> None:
         """Write the gradients of `parts` to `grads`."""
         self._checked(output_grads, parts[0].shape, torch.float32)
         if [each.shape for each in grads] != [each.shape for each in parts]:
             raise ValueError("the kernel needs a gradient of each part's shape")
-        packing = *self._packing(offsets), heads
+        packing = *self._two_packings(*offsets), heads
         self._call("attend_backward", *self._attention(parts), *packing, output_grads, *self._attention(grads))
 
     def _attention(self, parts: Sequence[Tensor]) -> tuple[Tensor, ...]:
@@ -142,6 +202,9 @@ class NativeKernels(TorchKernels):
 
     def _packing(self, offsets: Tensor) -> tuple[Tensor, int]:
         return self._vector(offsets, len(offsets), torch.int64), len(offsets) - 1
+
+    def _two_packings(self, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor, int]:
+        return self._vector(first, len(second), torch.int64), *self._packing(second)
 
     def _linear_lists(self, layers: Sequence[LinearRows]) -> tuple[Sequence[object], ...]:
         inputs, output_grads, biases, shorts, _ = zip(*layers, strict=True)
@@ -174,3 +237,9 @@ class NativeKernels(TorchKernels):
             f"the kernel needs a contiguous tensor on {self.device} of {dtype} and shape {shape}, "
             f"not one on {tensor.device} of {tensor.dtype}, shape {tuple(tensor.shape)}, strides {tensor.stride()}"
         )
+
+
+def _blocks_for_a_product(layer: LinearRows, examples: int) -> int:
+    """For each example, on a GPU. Where only cancellation calls for the product, nearly every block returns at once."""
+    tiles = ceil((layer.inputs.shape[1] + layer.bias) / 64) * ceil(layer.output_grads.shape[1] / 64)
+    return min(tiles, ceil((1024 if layer.short == examples else 8192) / examples))

@@ -20,7 +20,7 @@ MATRIX_TYPES = {torch.float32: 0, torch.bfloat16: 1}
 
 _NORMS = "Tensor(a!)? partials, int parts, Tensor(b!) squared_norms, Tensor(c!) ceilings"
 _LAYERS = "Tensor[] inputs, Tensor[] output_grads, int[] biases, int[] shorts"
-_ATTENTION = "Tensor queries, Tensor keys, Tensor values, Tensor offsets, int examples, int heads"
+_ATTENTION = "Tensor queries, Tensor keys, Tensor values, Tensor query_offsets, Tensor offsets, int examples, int heads"
 SCHEMAS = {
     "update": "Tensor(a!) weights, Tensor(b!) gradient, Tensor(c!)? first_moment, Tensor(d!)? second_moment, "
     "int count, Tensor update",

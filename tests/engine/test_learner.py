@@ -52,6 +52,17 @@ def test_baseline_sum_equals_the_stock_gradient(family, kernels):
     assert relative_error(take_gradient(learner), expected) < 1e-5
 
 
+def test_the_last_block_forms_no_key_for_any_token():
+    """Keys that were formed would leave their rounding errors in the gradient of their bias, which is truly zero."""
+    model = small_model()
+    learner = BackpropLearner(model, CPU)
+    learner.add_clipped_gradients(random_examples(LENGTHS), clip_norm=1.0)
+    gradients = learner.parameters.by_name(learner.parameters.gradient)
+    keys = f"bert.encoder.layer.{model.config.num_hidden_layers - 1}.attention.self.key"
+    assert gradients[f"{keys}.weight"].all()
+    assert not gradients[f"{keys}.bias"].any()
+
+
 def test_predictions_equal_the_stock_model_in_the_order_given():
     model, examples = small_model("distilbert"), random_examples(LENGTHS)
     logits = BackpropLearner(model, CPU, token_budget=45).predict(examples)

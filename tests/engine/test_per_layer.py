@@ -67,7 +67,7 @@ def test_all_layers_together_fill_the_clip_norm_and_never_exceed_it(family):
         assert 0.999e-3 < clipped_sum(learner, examples.select(np.array([number])), 1e-3).norm() <= 1e-3
 
 
-@pytest.mark.parametrize(("clipping", "still_held"), [("global", 5), ("per-layer", 0)])
+@pytest.mark.parametrize(("clipping", "still_held"), [("global", 6), ("per-layer", 0)])
 def test_output_gradients_are_freed_during_the_backward_pass(clipping, still_held, monkeypatch):
     learner, seen, alive = BackpropLearner(small_model(), CPU, clipping=clipping), [], []
     watch = Tape.watch

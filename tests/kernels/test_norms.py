@@ -173,7 +173,7 @@ def test_layer_norm_grads(case, width):
 
 
 def test_weighed_rows(case):
-    kinds = [(19, True, True), (8, True, False), (264, False, True), (3, False, False)]
+    kinds = [(19, True, True), (8, True, False), (264, False, True), (392, True, True), (3, False, False)]
     weighings = [
         Weighing(case.rows(width + 8)[:, 8:], torch.ones(width) if sums else None, scale)
         for width, scale, sums in kinds
