@@ -160,7 +160,11 @@ class RunOptions(BaseModel):
     ] = 0
     device: Annotated[str, Field(pattern=DEVICE_PATTERN), _running("auto, cpu, cuda or cuda:N.")] = "auto"
     token_budget: Annotated[
-        Count | None, _running("Tokens in a micro-batch. Fewer save memory.", "2048, or 32,768 on a GPU")
+        Count | None,
+        _running(
+            "Tokens in a micro-batch. Fewer save memory.",
+            "2048; 4096 for a tiny model whose clients train in pairs; 32,768 on a GPU",
+        ),
     ] = None
     precision: Annotated[Precision, _running("The number format of activations.")] = "fp32"
     engine: Annotated[Literal["local", "ray"], _running("Clients in this process, or in parallel.")] = "local"

@@ -13,6 +13,7 @@ from flip.clients.client import Client
 from flip.clients.ledger import Ledger
 from flip.config import RunConfig
 from flip.engine.examples import Examples, Indices
+from flip.engine.learner import BackpropLearner
 from flip.engine.stream import room_for_buffers
 from flip.errors import InputError, RunError
 from flip.federation.estimate import estimate_seconds, frozen_seconds
@@ -30,6 +31,7 @@ from flip.server.broadcast import Member
 from flip.storage import state_home
 
 _MOST_PAIRED_WEIGHTS = 30_000_000
+_TINY_WIDTH_BY_DEPTH = 512
 
 logger = logging.getLogger(__name__)
 
@@ -106,13 +108,17 @@ class Simulation(Transport):
         return simulated_parties(len(self.run.shards)) if self.run.config.secure_aggregation else []
 
     def _local_grid(self) -> LocalGrid:
-        model = self.server.model
         clients = {number: self._client(number, rows) for number, rows in enumerate(self.run.shards, start=1)}
-        return (
-            PairedGrid(clients, [model.learner, model.another_learner()])
-            if self._gains_by_pairing()
-            else grid_of(clients)
-        )
+        return PairedGrid(clients, self._paired_learners()) if self._gains_by_pairing() else grid_of(clients)
+
+    def _paired_learners(self) -> list[BackpropLearner]:
+        """They share Python's lock, so a tiny model's steps are a tenth faster in half as many micro-batches."""
+        model, description = self.server.model, self.server.checkpoint.description
+        learners = [model.learner, model.another_learner()]
+        if not self.run.config.token_budget and description.width * description.depth <= _TINY_WIDTH_BY_DEPTH:
+            for learner in learners:
+                learner.token_budget *= 2
+        return learners
 
     def _client(self, number: int, rows: Indices) -> Client:
         persons = self.run.task.train.persons

@@ -61,6 +61,14 @@ def test_clients_overlap_on_models_of_their_own_and_take_the_steps_that_are_coun
     assert told == {(each.client, threading.main_thread()): each.steps for each in summary.clients}
 
 
+@pytest.mark.parametrize(("given", "used"), [(None, 4096), (100, 100)])
+def test_a_tiny_model_takes_larger_micro_batches_unless_their_size_is_given(config, monkeypatch, given, used):
+    budgets = set()
+    monkeypatch.setattr(Trainer, "_sum_batch", lambda trainer: budgets.add(trainer._learner.token_budget))
+    flip.simulate(config.replace(rounds=1, token_budget=given))
+    assert budgets == {used}
+
+
 def test_a_stop_ends_both_clients_and_the_run_resumes_within_its_budget(config):
     with pytest.raises(KeyboardInterrupt):
         flip.simulate(config, observer=StopAfter(16))
