@@ -62,7 +62,8 @@ def assess(run: Summary | Report, spending: Spending, *, rows: int = 1, mechanis
     epsilon, delta = epsilon + more_epsilon, delta + more_delta
     if delta_is_large := delta * max(client.examples for client in run.clients) >= 1:
         reasons.append(f"Delta, {formatting.small_up(delta)}, is so large that it allows a whole {run.unit} to leak.")
-    if shares_texts(run.warnings) or spending.runs_with_shared_texts:
+    is_inherited = any(earlier.shared_texts for earlier in run.inherited)
+    if shares_texts(run.warnings) or spending.runs_with_shared_texts or is_inherited:
         reasons.append("Some of these texts are in a file that a run took for public, and no epsilon protects those.")
     if spending.unread_runs:
         lost = formatting.counted(spending.unread_runs, "run")

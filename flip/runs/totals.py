@@ -66,6 +66,8 @@ class Spending(Record):
             sentences.append(f"{_runs(count)} had no privacy: whoever has seen such a model is bound by no epsilon.")
         if count := self.runs_with_exposed_rows:
             sentences.append(f"{_runs(count)} scored on some of these rows with no noise: no epsilon holds for those.")
+        if count := self.runs_with_shared_texts:
+            sentences.append(f"{_runs(count)} took some of these texts for public: no epsilon protects those.")
         if count := self.unread_runs:
             sentences.append(f"{_runs(count)} could not be found or read, so the true total may be higher.")
         return sentences

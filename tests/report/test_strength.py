@@ -63,3 +63,9 @@ def test_several_rows_weaken_a_rows_guarantee_and_not_a_persons():
     assert assess(planned(), spent(), rows=20).word == "Weak"
     assert assess(planned(), spent(3), rows=10).epsilon is None
     assert assess(planned(unit="person"), spent(), rows=20).word == "Strong"
+
+
+def test_texts_taken_for_public_are_named_from_a_models_history_and_in_the_totals():
+    [reason] = assess(planned(0.5, inherited=earlier(0.2, shared_texts=True)), spent()).reasons[1:]
+    assert "took for public" in reason
+    assert "for public" in spent(1, runs_with_shared_texts=1).sentences()[-1]
