@@ -8,7 +8,17 @@ from flip.cli.main import app
 from flip.kernels import load_kernels
 from flip.kernels.native import NativeKernels
 
-CPU_KERNELS = ["gram_norms", "embedding_norms", "layer_norm_grads", "update", "add_draws"]
+CPU_KERNELS = [
+    "gram_norms",
+    "add_linear_norms",
+    "embedding_norms",
+    "layer_norm_grads",
+    "add_squares",
+    "clip_factors",
+    "weigh_rows",
+    "update",
+    "add_draws",
+]
 
 
 @pytest.fixture(autouse=True)
