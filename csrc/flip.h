@@ -25,6 +25,9 @@ enum { FLIP_LONGEST_LIST = 32 };
 // cancelling would magnify the sum's rounding, so the worst rounding is allowed for there, and not only the usual one.
 #define FLIP_ORDINARY_CANCELLATION 16
 
+// `worst_sum_rounding` covers an example of up to this many rows. For a longer one it grows in proportion.
+#define FLIP_ROWS_OF_WORST_ROUNDING 1024.
+
 // Rows start `stride` values apart. The matrices of one call have one type, and the CPU takes only FLIP_FLOAT32.
 typedef struct {
   void* data;

@@ -33,7 +33,9 @@ Norms formed_norms(FlipMatrix inputs, FlipMatrix output_grads, int64_t bias, int
   }
   for (int64_t row = begin; row < end; ++row) {
     const double of_input = squared_length(row_of(inputs, row), inputs.width) + bias;
-    of_rows += std::sqrt(of_input * squared_length(row_of(output_grads, row), output_grads.width));
+    const double of_grad = squared_length(row_of(output_grads, row), output_grads.width);
+    // Beside a row whose square overflows float32, scaling could round a tiny one by too much.
+    of_rows += std::max(of_input, of_grad) > FLT_MAX ? INFINITY : std::sqrt(of_input * of_grad);
   }
   return {std::sqrt(squared), of_rows};
 }
@@ -75,13 +77,15 @@ int flip_add_linear_norms(double* totals, const FlipMatrix* inputs, const FlipMa
     if (!fits(inputs[i], offsets[examples]) || !fits(output_grads[i], offsets[examples])) return FLIP_BAD_ARGUMENT;
 #pragma omp parallel for schedule(static, 1)
   for (int64_t example = 0; example < examples; ++example) {
+    const int64_t rows = offsets[example + 1] - offsets[example];
+    const double worst = worst_sum_rounding * std::max(1., rows / FLIP_ROWS_OF_WORST_ROUNDING);
     for (int64_t i = 0; i < count; ++i) {
       const double squared = squared_norms[i * examples + example], ceiling = ceilings[i * examples + example];
       Norms norms = {std::sqrt(squared + gram_roundings[i] * ceiling), std::sqrt(ceiling)};
       if (example >= shorts[i] || squared < cancellation_limit * ceiling)
         norms = formed_norms(inputs[i], output_grads[i], biases[i], offsets[example], offsets[example + 1]);
       const double beyond_ordinary = norms.of_rows - FLIP_ORDINARY_CANCELLATION * norms.of_sum;
-      const double bound = norms.of_sum + std::max(sum_rounding * norms.of_rows, worst_sum_rounding * beyond_ordinary);
+      const double bound = norms.of_sum + std::max(sum_rounding * norms.of_rows, worst * beyond_ordinary);
       totals[example] += bound * bound;
     }
   }

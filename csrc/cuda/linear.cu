@@ -115,10 +115,11 @@ FLIP_TILE_KERNEL(kProductSide) product_partials(const __grid_constant__ Layers<T
 
 // A warp takes one example through all the layers.
 template <typename T>
-FLIP_KERNEL add_bounds(const __grid_constant__ Layers<T> layers, double* totals, GramResults gram,
-                       const Partial* partials, double sum_rounding, double worst_sum_rounding) {
+FLIP_KERNEL add_bounds(const __grid_constant__ Layers<T> layers, const int64_t* offsets, double* totals,
+                       GramResults gram, const Partial* partials, double sum_rounding, double worst_sum_rounding) {
   const int64_t example = example_of_warp();
   if (example >= gram.examples) return;
+  worst_sum_rounding *= fmax(1., (offsets[example + 1] - offsets[example]) / FLIP_ROWS_OF_WORST_ROUNDING);
   double total = 0;
   for (int number = 0; number < layers.count; ++number) {
     double norm, row_norms;
@@ -179,7 +180,7 @@ int flip_add_linear_norms(double* totals, const FlipMatrix* inputs, const FlipMa
     }
     if (const int status = launch(product_partials<T>, layers.blocks(), stream, layers, offsets, gram, partials))
       return status;
-    return launch(add_bounds<T>, pieces(examples, kWarps), stream, layers, totals, gram, partials, sum_rounding,
+    return launch(add_bounds<T>, pieces(examples, kWarps), stream, layers, offsets, totals, gram, partials, sum_rounding,
                   worst_sum_rounding);
   };
   return with_type(start, count, {inputs, output_grads});

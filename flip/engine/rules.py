@@ -25,7 +25,7 @@ GRAM_ROUNDING = 4
 TENSOR_CORE_ROUNDING = 64
 # Rows are scaled before they are summed, so the sum's error follows their size, however much they cancel.
 SUM_ROUNDING = 4
-# Equal rows all round the same way, by up to half a unit each. This allows for 1,024 of them; see `sum_error`.
+# Equal rows all round the same way, by up to half a unit each. This allows for 1,024; `sum_error` scales it for more.
 WORST_SUM_ROUNDING = 512
 # A scaled row is rounded to bfloat16, by up to 2^-8 of each value. The rest is for the tensor cores' sum.
 BFLOAT16_SUM_MARGIN = 2**-8 + 2**-12
@@ -160,7 +160,7 @@ class EmbeddingGradients:
             self.ids, self.output_grads, self.rows.offsets, self.layer.padding_id
         )
         bounds = norms.sqrt()
-        bounds += sum_error(bounds, ceilings.sqrt(), embedding_margins(self.output_grads.dtype))
+        bounds += sum_error(bounds, ceilings.sqrt(), embedding_margins(self.output_grads.dtype), self.rows.lengths)
         totals.addcmul_(bounds, bounds)
 
     def accumulate(self, factors: Tensor) -> None:

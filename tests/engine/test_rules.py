@@ -70,6 +70,24 @@ def test_many_equal_rows_that_one_row_cancels_stay_within_the_clip_norm(kind, le
         assert weight.grad.double().norm() <= 1
 
 
+@pytest.mark.parametrize("kind", ["linear", "embedding"])
+def test_the_allowance_for_rounding_grows_with_a_long_example(kind, any_kernels):
+    """Beside a huge row the small ones are lost from the norm, but once scaled each rounds upwards in the sum."""
+    length, device = 4096, any_kernels.device
+    rows, weight = Rows(np.array([length]), device, on_gpu=True), Slot(*torch.zeros(2, 8, 8, device=device))
+    grads = torch.full((length, 8), 0.49 / 8, device=device)
+    grads[0], grads[-1] = 2**20, -(2**20)
+    collector = ClippedSum(rows, any_kernels, clip_norm=1.04, dtype=torch.float32)
+    if kind == "linear":
+        collector.linear(Linear(weight, None), rows, grads, torch.eye(8, device=device)[:1].repeat(length, 1))
+    else:
+        collector.embedding(Embedding(weight, -1), rows, grads, torch.full([length], 5, device=device))
+    worst = (length - 2) * 2**20 * torch.finfo(torch.float32).eps * 8**0.5  # each small row counts as a whole unit
+    assert collector.squared_norms().sqrt() >= worst
+    collector.accumulate()
+    assert weight.grad.double().norm() <= 1.04
+
+
 @pytest.mark.parametrize(("length", "on_gpu"), [(1, False), (70, False), (5, True), (70, True)])
 @pytest.mark.parametrize(
     ("input_scale", "grad_scale"), [(1e18, 1e-23), (1e-23, 1e18), (1e18, 1e-21), (1e-40, 1e36), (1e36, 1e-40)]
