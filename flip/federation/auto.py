@@ -25,9 +25,9 @@ _MOST_FOR_THE_LARGE_ENCODER = 6000
 # Examples a class, at epsilon 3 or more, from which training the encoder beats a head on it.
 _TO_TUNE_A_SMALL_MODEL, _TO_TUNE_A_LARGE_MODEL = 2500, 10_000
 _SMALL_MODEL = 4_000_000  # weights in its blocks
-# LoRA on a CPU stops after about this many examples, which takes a base-sized model over a processor hour. Each
+# LoRA on a CPU stops after about this many examples, which takes a base-sized model about a processor hour. Each
 # step adds its noise, so they come in a few large batches, with a momentum that is short enough for so few.
-_CPU_EXAMPLES, _CPU_BATCH, _CPU_MOMENTUM = 57_344, 2048, 0.7
+_CPU_EXAMPLES, _CPU_BATCH, _CPU_MOMENTUM = 40_960, 2048, 0.7
 # A language model has a target at every token, so it needs fewer.
 _CPU_TEXTS, _CPU_BATCH_OF_TEXTS = 3072, 128
 _FEWEST_PASSES_OF_FEDSGD = 5

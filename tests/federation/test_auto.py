@@ -74,8 +74,8 @@ def test_what_is_set_stays_and_the_rest_suits_it(checkpoint, settings, size, cla
 @pytest.mark.parametrize(
     ("settings", "device", "expected"),
     [
-        ({}, CPU, {"rounds": 28, "batch_size": 512, "learning_rate": 0.0049}),
-        ({"batch_size": 64}, CPU, {"rounds": 224, "learning_rate": 0.0026}),
+        ({}, CPU, {"rounds": 20, "batch_size": 512, "learning_rate": 0.0058}),
+        ({"batch_size": 64}, CPU, {"rounds": 160, "learning_rate": 0.0026}),
         ({"algorithm": "fedsgd", "rounds": 2}, CPU, {"learning_rate": 0.0058}),
         ({}, GPU, {"algorithm": "fedavg", "local_epochs": 1, "learning_rate": None}),
     ],
