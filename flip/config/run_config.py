@@ -190,6 +190,11 @@ class RunConfig(RunOptions):
         return os.path.realpath(file) if file else ""
 
     @property
+    def person_column_name(self) -> str | None:
+        """As it is recorded, to compare one run's persons with another's."""
+        return self.person_column and self.person_column.casefold()
+
+    @property
     def data_files(self) -> tuple[Path, ...]:
         return (self.data,) if isinstance(self.data, Path) else self.data or ()
 

@@ -144,7 +144,7 @@ def _planned_summary(config: RunConfig, situation: Situation, correlation: Corre
         train=config.train,
         algorithm=str(config.algorithm),
         unit=config.unit,
-        person_column=config.person_column and config.person_column.casefold(),
+        person_column=config.person_column_name,
         rounds=config.rounds,
         planned_rounds=config.rounds,
         batch_size=max(client.batch_size or 0 for client in clients),

@@ -47,7 +47,7 @@ class Spent(Record):
             finished=finished,
             epsilon_alone=alone,
             planned_epsilon_alone=alone if finished else planned_alone,
-            person_column=config.person_column and config.person_column.casefold(),
+            person_column=config.person_column_name,
             shared_texts=bool(summary and shares_texts(summary.warnings)),
             exposed_rows=exposes_rows(config) and not config.no_privacy,
         )
